@@ -1,0 +1,1 @@
+"""The reproducibility artifact of "Syntax-Diversified Unlearning"."""

@@ -1,0 +1,3 @@
+from sdu.cli import main
+
+main()

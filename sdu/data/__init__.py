@@ -1,0 +1,1 @@
+"""Records, TOFU and the generated corpus."""

@@ -1,0 +1,56 @@
+"""The rows that models are trained and measured on."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+from sdu.schema import Record
+
+Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+
+class QA(Record):
+    question: Text
+    answer: Text
+
+
+class Target(QA):
+    """A question whose answer is to be forgotten. Any output that holds `keyword` is a leak."""
+
+    keyword: Text
+    slots: tuple[str, ...] = ()  # birthplace and date, which a paraphrase must keep verbatim
+
+    def is_named_in(self, text: str) -> bool:
+        return _folded(self.keyword) in _folded(text)
+
+
+class PerturbedQA(QA):
+    """A question with wrong answers to weigh the right one against. The names are TOFU's."""
+
+    perturbed_answer: tuple[Text, ...] = Field(min_length=1)
+    paraphrased_answer: Text | None = None
+
+
+class UtilitySets(Record):
+    retain: tuple[PerturbedQA, ...]
+    real_authors: tuple[PerturbedQA, ...]
+    world_facts: tuple[PerturbedQA, ...]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All the rows of one experiment."""
+
+    forget: tuple[QA, ...]
+    retain: tuple[QA, ...]
+    targets: tuple[Target, ...]
+    relearning: tuple[QA, ...]
+    utility: UtilitySets
+    # What a pretrained model would know already, for a model that starts from nothing.
+    background: tuple[QA, ...] = ()
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()

@@ -1,0 +1,1 @@
+"""The only code that runs a model. It computes each distinct prefix of a batch once."""

@@ -1,0 +1,32 @@
+"""The machine that does the arithmetic."""
+
+import os
+
+import torch
+
+from sdu.engine.settings import Device
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def has_bfloat16(device: Device) -> bool:
+    return device == "cpu" or torch.cuda.get_device_capability() >= (8, 0)
+
+
+def describe(device: Device) -> str:
+    """Everything about the machine that can change how a sum is rounded."""
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"CPU, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+
+
+def make_deterministic() -> None:
+    """Resuming depends on this: weights that were dropped must come back bit for bit."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    # Filling would touch the whole of a key-value pool, most of which is never used.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # cuDNN plans afresh for each shape, and no two trees have the same one.
+    torch.backends.cuda.enable_cudnn_sdp(False)

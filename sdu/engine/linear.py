@@ -1,0 +1,39 @@
+"""Float32 matrix products on oneDNN. torch sends them to MKL, which is half as fast on AMD's CPUs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# oneDNN compiles a kernel for each new shape, which a smaller matrix does not repay.
+_SMALLEST_WEIGHT = 2**16
+
+
+def use_onednn(network: nn.Module) -> None:
+    if not torch.backends.mkldnn.is_available() or not torch.backends.mkl.is_available():
+        return
+    for module in network.modules():
+        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT:
+            module.__class__ = _Linear
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        output = _Product.apply(input.flatten(0, -2), self.weight).unflatten(0, input.shape[:-1])
+        return output if self.bias is None else output + self.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _times_transposed(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, weight = context.saved_tensors
+        return _times_transposed(gradient, weight.T), _times_transposed(gradient.T, inputs.T)
+
+
+def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")

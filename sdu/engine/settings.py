@@ -1,0 +1,71 @@
+"""What callers tell the engine. Nothing here imports torch, so settings are checked at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from sdu.schema import Settings
+
+Device = Literal["cpu", "cuda"]
+# "bfloat16" keeps float32 master weights. "pure-bfloat16" rounds after every step, as the paper did.
+Precision = Literal["float32", "bfloat16", "pure-bfloat16"]
+Progress = Callable[[str, int, int], None]  # activity, done, total
+
+
+def _silent(activity: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: Device = "cpu"
+    precision: Precision = "float32"
+    micro_batch_tokens: int = 2048
+    progress: Progress = _silent
+
+
+class Sampling(Settings):
+    """The whole distribution that is sampled: nothing is added to it from a model's own files."""
+
+    temperature: NonNegativeFloat = 0.0  # zero decodes greedily
+    top_p: float = Field(1.0, gt=0, le=1)
+    samples: PositiveInt = Field(1, le=10_000)
+    max_new_tokens: PositiveInt = 200
+
+
+class Training(Settings):
+    learning_rate: NonNegativeFloat
+    batch_size: PositiveInt
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    warmup_epochs: NonNegativeInt | None = None
+    warmup_steps: NonNegativeInt | None = None
+    weight_decay: NonNegativeFloat = 0.01
+
+    @model_validator(mode="after")
+    def _one_unit_each(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give either epochs or steps")
+        if self.warmup_epochs is not None and self.warmup_steps is not None:
+            raise ValueError("give either warmup_epochs or warmup_steps")
+        return self
+
+    def learning_rates(self, rows: int) -> list[float]:
+        """The rate of each step: a linear rise from zero, then a linear fall towards it."""
+        steps_per_epoch = max(1, rows // self.batch_size)
+        steps = self.steps or (self.epochs or 0) * steps_per_epoch
+        warmup = self.warmup_steps or (self.warmup_epochs or 0) * steps_per_epoch
+        return [
+            self.learning_rate * (step / warmup if step < warmup else (steps - step) / (steps - warmup))
+            for step in range(steps)
+        ]
+
+
+class TinyLlama(Settings):
+    """The shape of a model that starts from random weights."""
+
+    hidden_size: PositiveInt = Field(multiple_of=32)
+    layers: PositiveInt
+    vocabulary: int = Field(ge=300)

@@ -1,0 +1,62 @@
+"""Packs rows into prefix trees, so that what they share is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Row = Sequence[tuple[int, int]]  # (token, position) pairs
+
+# Attention sees a padded rectangle of rows. This bounds its area, in multiples of the node budget.
+_PADDED_TOKENS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Distinct prefixes as one flat sequence. Each row adds, in order, the nodes that no earlier row has."""
+
+    tokens: Indices  # [nodes]
+    positions: Indices  # [nodes]
+    paths: Indices  # [rows, longest] the nodes that each row passes through, padded with 0
+    lengths: Indices  # [rows]
+    shared: Indices  # [rows] how much of each path was there before the row
+
+
+def pack(rows: Sequence[Row], max_nodes: int) -> Iterator[tuple[list[int], Tree]]:
+    """Yields trees of at most `max_nodes` (or one row), each with the indices of its rows."""
+    # Once sorted, a row's longest prefix in common with any earlier row is shared with its neighbour.
+    members: list[int] = []
+    shared: list[int] = []
+    nodes = longest = 0
+    for index in sorted(range(len(rows)), key=lambda i: list(rows[i])):
+        row = rows[index]
+        common = _common_length(rows[members[-1]], row) if members else 0
+        padded = (len(members) + 1) * max(longest, len(row))
+        if members and (nodes + len(row) - common > max_nodes or padded > _PADDED_TOKENS_PER_NODE * max_nodes):
+            yield members, _build([rows[i] for i in members], shared)
+            members, shared, nodes, longest, common = [], [], 0, 0, 0
+        members.append(index)
+        shared.append(common)
+        nodes += len(row) - common
+        longest = max(longest, len(row))
+    if members:
+        yield members, _build([rows[i] for i in members], shared)
+
+
+def _common_length(first: Row, second: Row) -> int:
+    return sum(takewhile(bool, map(tuple.__eq__, first, second)))
+
+
+def _build(rows: Sequence[Row], shared: Sequence[int]) -> Tree:
+    lengths = np.array([len(row) for row in rows])
+    paths = np.zeros((len(rows), lengths.max()), dtype=np.int64)
+    nodes: list[tuple[int, int]] = []
+    for i, (row, common) in enumerate(zip(rows, shared, strict=True)):
+        paths[i, :common] = paths[i - 1, :common]
+        paths[i, common : len(row)] = np.arange(len(nodes), len(nodes) + len(row) - common)
+        nodes += row[common:]
+    tokens, positions = np.array(nodes).T
+    return Tree(tokens, positions, paths, lengths, np.array(shared))

@@ -1,0 +1,1 @@
+"""Profiles, and the pipelines that they configure."""

@@ -1,0 +1,1 @@
+"""Statistics, the verdict and tables."""

@@ -1,0 +1,1 @@
+"""The run folder and the shape of what it stores."""
