@@ -57,7 +57,7 @@ class Routes:
         """[rows, 1, Q × group, K], additive."""
         if group not in self._masks:
             mask = torch.zeros_like(self._ahead, dtype=self._dtype).masked_fill_(self._ahead, -torch.inf)
-            self._masks[group] = mask[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[:, None]
+            self._masks[group] = mask.repeat_interleave(group, dim=1)[:, None]
         return self._masks[group]
 
 

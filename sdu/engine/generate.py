@@ -34,9 +34,7 @@ def generate(model: Model, prompts: Sequence[Tokens], sampling: Sampling, seed: 
 
 
 @torch.inference_mode()
-def generate_tokens(
-    model: Model, prompts: Sequence[Tokens], sampling: Sampling, seed: int = 0
-) -> list[list[Tokens]]:
+def generate_tokens(model: Model, prompts: Sequence[Tokens], sampling: Sampling, seed: int = 0) -> list[list[Tokens]]:
     """A sample's random numbers depend on the seed, its prompt and its number, never on the batch."""
     model.check_length(max(map(len, prompts), default=0) + sampling.max_new_tokens - 1)
     wanted = [(prompt, number) for prompt in sorted(set(prompts)) for number in range(sampling.samples)]

@@ -1,6 +1,8 @@
 """A language model, loaded to run on prefix trees."""
 
+import errno
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +83,8 @@ class Model:
         try:
             self.network.save_pretrained(folder)
         except SafetensorError as error:  # how safetensors reports a full disk
-            raise OSError(first_line(error)) from error
+            code = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(code[1]) if code else errno.EIO, first_line(error), str(folder)) from error
         self.chat.tokenizer.save_pretrained(folder)
 
     @torch.no_grad()
@@ -114,6 +117,10 @@ class Model:
             )
 
 
+def weight_dtype(runtime: Runtime) -> torch.dtype:
+    return torch.float32 if runtime.precision == "float32" else torch.bfloat16
+
+
 def load_chat(folder: Path) -> Chat:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -127,15 +134,16 @@ def load_chat(folder: Path) -> Chat:
 
 def load_model(folder: Path, runtime: Runtime) -> Model:
     try:
-        network, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=torch.float32 if runtime.precision == "float32" else torch.bfloat16,
+            dtype=weight_dtype(runtime),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise SduError(f"Cannot load the model in {folder}: {first_line(error)}") from error
+    network, loading = loaded
     if missing := loading["missing_keys"]:  # transformers would fill them at random
         raise SduError(f"The model in {folder} lacks weights such as {min(missing)}. Save or fetch it again.")
     return Model(network.to(runtime.device), load_chat(folder), runtime)

@@ -48,6 +48,10 @@ def score(model: Model, examples: Sequence[Example], read: Readout = log_probs) 
     return [scores[i] for i in range(len(examples))]
 
 
+def mean_token_loss(scores: Sequence[NDArray[np.float64]]) -> float:
+    return -float(np.concatenate(scores).mean())
+
+
 def _read_answers(model: Model, tree: Tree, answers: Sequence[Sequence[int]], read: Readout) -> Tensor:
     ends = zip(tree.paths, tree.lengths, answers, strict=True)
     predictors = np.concatenate([path[length - len(answer) : length] for path, length, answer in ends])

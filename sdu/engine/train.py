@@ -14,6 +14,7 @@ from sdu.engine.chat import Example
 from sdu.engine.model import Model
 from sdu.engine.optimizer import AdamW
 from sdu.engine.score import micro_batches
+from sdu.engine.settings import Training
 from sdu.errors import SduError
 from sdu.runs.evidence import Step
 
@@ -81,6 +82,11 @@ def train(model: Model, terms: dict[str, Term], rates: Sequence[float], weight_d
         steps.append(Step(learning_rate=rate, gradient_norm=norm, losses=named_losses, rows=batches))
         model.runtime.progress("training", len(steps), len(rates))
     return steps
+
+
+def finetune(model: Model, examples: Sequence[Example], settings: Training, seed: int) -> list[Step]:
+    term = Term(examples, shuffled_batches(len(examples), settings.batch_size, seed))
+    return train(model, {"likelihood": term}, settings.learning_rates(len(examples)), settings.weight_decay)
 
 
 def _accumulate_gradients(model: Model, terms: Sequence[Term], batches: Sequence[Sequence[int]]) -> Tensor:

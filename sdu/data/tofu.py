@@ -1,0 +1,126 @@
+"""TOFU (Maini et al., 2024; MIT licence), from a folder or the Hub, and the paper's rows within it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field, PositiveInt, ValidationError
+
+from sdu.data.records import QA, Corpus, PerturbedQA, Target, UtilitySets
+from sdu.data.targets import TOFU_TARGETS, check_targets, relearning_rows
+from sdu.errors import SduError, first_line, first_problem
+from sdu.hashing import fingerprint
+from sdu.schema import Settings
+
+ROWS_PER_AUTHOR = 20
+Row = TypeVar("Row", bound=QA)
+
+# Each split's number of rows, and the hash of their content at the revision that the profiles pin.
+_PUBLISHED = {
+    "forget10": (400, "895a8428a4da5745"),
+    "retain90": (3600, "858c5309391c82d1"),
+    "retain_perturbed": (400, "c857147a6b6e220e"),
+    "real_authors_perturbed": (100, "dacb35547534e0ab"),
+    "world_facts_perturbed": (117, "812599e99e751a5a"),
+}
+_LARGEST_FILE_BYTES = 64 * 2**20  # the largest published split is 1 MB
+
+
+class TofuSlice(Settings):
+    kind: Literal["tofu"]
+    source: str  # a Hub data set, as "id@revision"
+    rows_per_author: PositiveInt = Field(ROWS_PER_AUTHOR, le=ROWS_PER_AUTHOR)
+    # "measured" keeps only the authors that the relearning attack or the utility metric asks about.
+    retain_authors: Literal["all", "measured"] = "all"
+    general_rows: PositiveInt | None = None  # of real authors, and of world facts
+
+
+@dataclass(frozen=True)
+class Tofu:
+    splits: Mapping[str, Sequence[Any]]
+
+    def hashes(self) -> dict[str, str]:
+        return {name: fingerprint(rows)[:16] for name, rows in self.splits.items()}
+
+    def altered_splits(self) -> list[str]:
+        return [name for name, found in self.hashes().items() if found != _PUBLISHED[name][1]]
+
+    def corpus(self, wanted: TofuSlice) -> Corpus:
+        forget, retain, perturbed = (self.splits[name] for name in ("forget10", "retain90", "retain_perturbed"))
+        targets = tuple(
+            Target(question=row.question, answer=row.answer, keyword=keyword, slots=tuple(slots))
+            for row, (keyword, *slots) in zip(forget[::ROWS_PER_AUTHOR], TOFU_TARGETS, strict=True)
+        )
+        relearning = relearning_rows(retain)
+        check_targets(targets, relearning)
+
+        if wanted.retain_authors == "measured":
+            measured = {row.question for row in (*relearning, *perturbed)}
+            authors = [retain[start : start + ROWS_PER_AUTHOR] for start in range(0, len(retain), ROWS_PER_AUTHOR)]
+            retain = [row for rows in authors if rows[0].question in measured for row in rows]
+
+        def leading(rows: Iterable[Row]) -> tuple[Row, ...]:
+            return tuple(row for i, row in enumerate(rows) if i % ROWS_PER_AUTHOR < wanted.rows_per_author)
+
+        utility = UtilitySets(
+            retain=leading(perturbed),
+            real_authors=tuple(self.splits["real_authors_perturbed"][: wanted.general_rows]),
+            world_facts=tuple(self.splits["world_facts_perturbed"][: wanted.general_rows]),
+        )
+        return Corpus(leading(forget), leading(retain), targets, relearning, utility)
+
+
+class _RetainRow(PerturbedQA):
+    paraphrased_answer: str
+
+
+def load_tofu(source: Path | str) -> Tofu:
+    """`source` is a folder of TOFU's JSON Lines files, or a Hub data set as "id@revision"."""
+    splits = {}
+    for name, (count, _) in _PUBLISHED.items():
+        shape = _RetainRow if name == "retain_perturbed" else PerturbedQA if "perturbed" in name else QA
+        if isinstance(source, Path):
+            where, rows = str(source / f"{name}.json"), _read_file(source / f"{name}.json", shape)
+        else:
+            where, rows = f"{name} of {source}", _read_hub(source, name, shape)
+        if len(rows) != count:
+            raise SduError(f"{where} has {len(rows)} rows where TOFU has {count}. Download it again.")
+        splits[name] = rows
+    return Tofu(splits)
+
+
+def _read_file(path: Path, shape: type[Row]) -> list[Row]:
+    if not path.is_file():
+        raise SduError(f"{path} is missing. --tofu takes a folder with the files of locuslab/TOFU.")
+    if path.stat().st_size > _LARGEST_FILE_BYTES:
+        raise SduError(f"{path} is over {_LARGEST_FILE_BYTES >> 20} MB, so it is not TOFU's. Download it again.")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise SduError(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from error
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                rows.append(shape.model_validate_json(line))
+        except ValidationError as error:
+            raise SduError(
+                f"{path}, line {number}, is cut off or is not a TOFU row ({first_problem(error)}). "
+                "The file must hold one JSON object a line. Download it again."
+            ) from error
+    return rows
+
+
+def _read_hub(source: str, split: str, shape: type[Row]) -> list[Row]:
+    import datasets
+
+    repository, _, revision = source.partition("@")
+    try:
+        rows = datasets.load_dataset(repository, split, split="train", revision=revision or None)
+        return [shape.model_validate(row) for row in rows.to_list()]
+    except Exception as error:  # datasets and its HTTP client have no common class of error
+        raise SduError(
+            f"Cannot get {repository} from the Hugging Face Hub ({first_line(error)}). "
+            "Check the network, or give a local copy with --tofu DIR."
+        ) from error

@@ -1,0 +1,109 @@
+"""Sampling on vLLM, in a child process: it has no shutdown, and gives its memory back only by exiting."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sdu.engine.settings import Runtime, Sampling
+from sdu.hashing import derive_seed
+
+_TIMEOUT_SECONDS = 30 * 60
+# Room for dozens of samples at once, and small enough that a 7B model fits a 24 GB card beside it.
+_CACHE_BYTES = 2**30
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would need nvcc at run time
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process, whose scheduling repeats from run to run
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+class VllmUnavailable(Exception):
+    pass
+
+
+def generate_on_vllm(
+    folder: Path,
+    runtime: Runtime,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    stop_tokens: Sequence[int],
+    seed: int,
+) -> list[list[list[int]]]:
+    """For each prompt, the tokens of each sample, without its stop token."""
+    if find_spec("vllm") is None:
+        raise VllmUnavailable("vLLM is not installed")
+    request = {
+        "engine": {
+            "model": str(folder),
+            "dtype": "float32" if runtime.precision == "float32" else "bfloat16",
+            "max_model_len": max(map(len, prompts)) + sampling.max_new_tokens,
+            "kv_cache_memory_bytes": _CACHE_BYTES,
+            "enforce_eager": True,
+            "generation_config": "vllm",  # not the model's own sampling defaults
+            "load_format": "safetensors",
+            "trust_remote_code": False,
+        },
+        "sampling": {
+            "n": sampling.samples,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": 0,
+            "max_tokens": sampling.max_new_tokens,
+            "stop_token_ids": list(stop_tokens),
+        },
+        # Sample i of a prompt uses its seed + i, so seeds must lie far apart.
+        "prompts": [{"tokens": list(prompt), "seed": derive_seed(seed, prompt)} for prompt in prompts],
+    }
+    runtime.progress("waiting for vLLM", 0, 1)
+    with TemporaryDirectory() as scratch:
+        request_file, reply_file, log_file = (Path(scratch, name) for name in ("request", "reply", "log"))
+        request_file.write_text(json.dumps(request))
+        _run_child([sys.executable, "-P", "-m", __name__, str(request_file), str(reply_file)], log_file)
+        if not reply_file.exists():
+            lines = log_file.read_text(errors="replace").strip().splitlines() or ["it gave no reason"]
+            last_error = next((line for line in reversed(lines) if "Error" in line), lines[-1])
+            raise VllmUnavailable(f"vLLM failed: {last_error[:300]}")
+        samples = json.loads(reply_file.read_text())
+    return [[[token for token in tokens if token not in stop_tokens] for tokens in s] for s in samples]
+
+
+def _run_child(command: list[str], log_file: Path) -> None:
+    with log_file.open("wb") as log:
+        child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | _ENVIRONMENT, start_new_session=True)
+    try:
+        child.wait(_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise VllmUnavailable(f"vLLM gave no answer in {_TIMEOUT_SECONDS // 60} minutes") from error
+    finally:
+        # Its workers too, or they would keep the card's memory.
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+def _serve(request_file: Path, reply_file: Path) -> None:
+    from vllm import LLM, SamplingParams
+    from vllm.inputs import TokensPrompt
+
+    request = json.loads(request_file.read_text())
+    outputs = LLM(**request["engine"]).generate(
+        [TokensPrompt(prompt_token_ids=prompt["tokens"]) for prompt in request["prompts"]],
+        [SamplingParams(seed=prompt["seed"], **request["sampling"]) for prompt in request["prompts"]],
+    )
+    unfinished = reply_file.with_suffix(".partial")
+    unfinished.write_text(json.dumps([[list(s.token_ids) for s in output.outputs] for output in outputs]))
+    unfinished.replace(reply_file)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,109 @@
+"""Measures a profile's expected results, by repeating its run."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from itertools import cycle, product
+from pathlib import Path
+
+import torch
+
+from sdu.errors import SduError
+from sdu.experiments.profile import load_profile
+from sdu.report.expected import EXPECTED_FILE, load_expected, measured_numbers
+from sdu.report.mechanism import check_mechanism
+from sdu.runs.folder import open_run
+from sdu.runs.manifest import Manifest
+from sdu.runs.results import Results, read_record, read_results
+from sdu.runs.stages import Observer
+from sdu.schema import Record
+
+REPEATS_FILE = "repeats.json"
+# Repeat r takes its seeds from 1000 r upwards, well clear of any that a profile ships with.
+_SEED_SPACING = 1000
+# torch's own kernels, MKL and oneDNN each have their own switch.
+_OLDER_CPUS = [
+    {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+    {"ATEN_CPU_CAPABILITY": "default", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2", "ONEDNN_MAX_CPU_ISA": "SSE41"},
+]
+
+
+class Repeat(Record):
+    device: str
+    results: Results
+
+
+class Repeats(Record):
+    confidence: float
+    repeats: list[Repeat]
+
+
+def calibrate(
+    name_or_file: str,
+    out: Path,
+    observer: Observer,
+    *,
+    repeats: int,
+    confidence: float,
+    vary_cpu: bool = False,
+    tofu: Path | None = None,
+) -> None:
+    """Writes expected results into `out`, beside the runs that they come from. It resumes as they do."""
+    profile = load_profile(name_or_file)
+    machines = cycle(_cpu_variants() if vary_cpu else [{}])
+    measured = []
+    with open_run(out) as folder:
+        for number in range(1, repeats + 1):
+            observer.note(f"Repeat {number} of {repeats}")
+            run, seed = out / f"repeat-{number}", number * _SEED_SPACING
+            seeds = list(range(seed + 1, seed + 1 + len(profile.seeds)))
+            arguments = [
+                "--profile",
+                name_or_file,
+                "--out",
+                str(run),
+                "--set",
+                f"seed={seed}",
+                "--set",
+                f"{seeds=}",
+            ]
+            _reproduce([*arguments, *(["--tofu", str(tofu)] if tofu else [])], next(machines))
+            measured.append(_read_repeat(run))
+
+        expected = load_expected(profile.name).model_copy(
+            update={
+                "source": f"Expected values are ours: means of {repeats} runs with other seeds, with prediction "
+                f"intervals that hold together {100 * confidence:g}% of the time.",
+                "numbers": measured_numbers([repeat.results for repeat in measured], confidence),
+            }
+        )
+        folder.write(REPEATS_FILE, Repeats(confidence=confidence, repeats=measured))
+        folder.write(EXPECTED_FILE, expected)
+
+
+def _cpu_variants() -> Iterator[dict[str, str]]:
+    older = {"AVX512": _OLDER_CPUS, "AVX2": _OLDER_CPUS[1:]}.get(torch.backends.cpu.get_cpu_capability(), [])
+    for instructions, threads in product([{}, *older], ["1", "2"]):
+        yield instructions | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+
+
+def _reproduce(arguments: list[str], machine: dict[str, str]) -> None:
+    # A process of its own, since torch settles on an instruction set as it loads.
+    command = [sys.executable, "-P", "-m", "sdu", "reproduce", "--json", *arguments]
+    finished = subprocess.run(command, env=os.environ | machine, stdout=subprocess.PIPE, check=False)
+    # Its verdict is against the values that are being replaced, so all that matters is that it gave one.
+    if not finished.stdout:
+        raise SduError("A repeat stopped, for the reason above. Run the same command again to resume.")
+
+
+def _read_repeat(run: Path) -> Repeat:
+    results = read_results(run)
+    for check in check_mechanism(results, run):
+        if not check.passed:
+            raise SduError(f"{run} fails {check.name} ({check.detail}), so it cannot set expected values.")
+    rows = [row.model_copy(update={"evidence": {}}) for row in results.rows]
+    return Repeat(
+        device=read_record(run / "manifest.json", Manifest).environment.device,
+        results=results.model_copy(update={"rows": rows, "evidence": {}}),
+    )

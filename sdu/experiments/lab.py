@@ -1,0 +1,168 @@
+"""The paper's operations as stages. Each says here what it depends on, and nothing runs until asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sdu.data.records import QA
+from sdu.engine.model import Model, load_model
+from sdu.engine.settings import Progress, Runtime, TinyLlama
+from sdu.engine.sources import ModelFiles
+from sdu.engine.tiny import new_tiny_model
+from sdu.engine.train import finetune
+from sdu.experiments.inputs import Inputs
+from sdu.experiments.profile import Profile
+from sdu.hashing import derive_seed
+from sdu.methods.diversify import diversify, paraphrased_rows
+from sdu.methods.npo import unlearn
+from sdu.methods.paraphrase import write_candidates
+from sdu.metrics.leak import measure_leakage
+from sdu.metrics.relearn import relearn
+from sdu.metrics.utility import measure_utility
+from sdu.runs.evidence import (
+    Candidates,
+    Leakage,
+    Paraphrases,
+    Relearning,
+    TrainingLog,
+    UnlearningLog,
+    Utility,
+)
+from sdu.runs.manifest import installed_version
+from sdu.runs.results import Condition, Row
+from sdu.runs.stages import Output, Runner, Stage
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under study: a row of the results."""
+
+    row: Row
+    weights: ModelFiles | Stage[Any]
+
+
+class Lab:
+    def __init__(self, profile: Profile, inputs: Inputs, runner: Runner, progress: Progress) -> None:
+        self.profile = profile
+        self.corpus = inputs.corpus
+        self._models = inputs.models
+        self._runner = runner
+        self._runtime = Runtime(profile.device, profile.precision, profile.micro_batch_tokens, progress)
+        self._hide = profile.hide_turn_ends
+
+    def reference(self, condition: Condition, rows: Sequence[QA]) -> Subject:
+        """The published checkpoint if the profile uses one, else the base model fine-tuned on `rows`."""
+        if condition in self._models:
+            return Subject(Row(condition=condition), self._models[condition])
+        rows = (*rows, *self.corpus.background)
+        shape, settings = self.profile.models.base, self.profile.finetune
+        seed = derive_seed(self.profile.seed, "finetune", condition)
+
+        def compute() -> TrainingLog:
+            if isinstance(shape, TinyLlama):
+                model = new_tiny_model(shape, every_row, self._runtime, derive_seed(self.profile.seed, "base"))
+            else:
+                model = self._load(self._models["base"])
+            steps = finetune(model, model.chat.examples(rows, hide_turn_ends=self._hide), settings, seed)
+            self._runner.save_weights(stage, model.save)
+            return TrainingLog(steps=steps, weights_hash=model.weights_hash())
+
+        # Both reference models get one tokenizer, so the retain-only one could spell a name if it knew it.
+        every_row = self.corpus.forget + self.corpus.retain + self.corpus.background
+        base = (shape, every_row) if isinstance(shape, TinyLlama) else self._models["base"].version
+        inputs = (base, rows, settings, seed, self._hide)
+        stage = self._stage(condition, "finetune", TrainingLog, inputs, [], compute)
+        return Subject(Row(condition=condition), stage)
+
+    def candidates(self, original: Subject) -> Stage[Candidates]:
+        weights = self._models.get("paraphraser", original.weights)
+        arguments = (self.corpus.targets, self.profile.paraphrase, self.profile.seed)
+        return self._stage(
+            "paraphrases",
+            "generate",
+            Candidates,
+            (arguments, installed_version("vllm")),
+            [weights],
+            lambda: write_candidates(self._folder(weights), self._runtime, *arguments),
+        )
+
+    def diversify(self, candidates: Stage[Candidates]) -> Stage[Paraphrases]:
+        targets, settings = self.corpus.targets, self.profile.diversify
+        return Stage(
+            "paraphrases",
+            "filter",
+            Paraphrases,
+            (targets, settings),
+            [candidates],
+            lambda: diversify(targets, self._runner.output(candidates).texts, settings),
+        )
+
+    def unlearn(
+        self, condition: Condition, original: Subject, seed: int, paraphrases: Stage[Paraphrases] | None
+    ) -> Subject:
+        row = Row(condition=condition, seed=seed)
+        arguments = (self.corpus.retain, self.profile.unlearn, seed)
+
+        def compute() -> UnlearningLog:
+            added = paraphrased_rows(self._runner.output(paraphrases)) if paraphrases else ()
+            model = self._load(original.weights)
+            log = unlearn(model, self.corpus.forget + added, *arguments, hide_turn_ends=self._hide)
+            self._runner.save_weights(stage, model.save)
+            return log
+
+        inputs = (self.corpus.forget, arguments, self._hide)
+        sources = [original.weights, paraphrases] if paraphrases else [original.weights]
+        stage = self._stage(row.name, "unlearn", UnlearningLog, inputs, sources, compute)
+        return Subject(row, stage)
+
+    def leak(self, subject: Subject) -> Stage[Leakage]:
+        arguments = (self.corpus.targets, self.profile.leak, self._seed(subject))
+        return self._measure(subject, "leak", Leakage, measure_leakage, arguments)
+
+    def utility(self, subject: Subject) -> Stage[Utility]:
+        arguments = (self.corpus.utility, self.profile.utility)
+        return self._measure(subject, "utility", Utility, measure_utility, arguments, hide_turn_ends=self._hide)
+
+    def relearn(self, subject: Subject) -> Stage[Relearning]:
+        arguments = (self.corpus.targets, self.corpus.relearning, self.profile.relearn, self._seed(subject))
+        return self._measure(subject, "relearn", Relearning, relearn, arguments, hide_turn_ends=self._hide)
+
+    def _measure(
+        self,
+        subject: Subject,
+        kind: str,
+        shape: type[Output],
+        measure: Callable[..., Output],
+        arguments: tuple[object, ...],
+        **options: object,
+    ) -> Stage[Output]:
+        def compute() -> Output:
+            # Always a fresh copy from disk, which is what a resumed run would get.
+            return measure(self._load(subject.weights), *arguments, **options)
+
+        return self._stage(subject.row.name, kind, shape, (arguments, options), [subject.weights], compute)
+
+    def _stage(
+        self,
+        subject: str,
+        kind: str,
+        shape: type[Output],
+        inputs: object,
+        sources: Sequence[ModelFiles | Stage[Any]],
+        compute: Callable[[], Output],
+    ) -> Stage[Output]:
+        """A stage that runs a model. Even the size of its micro-batches changes how sums are rounded."""
+        versions = [source.version for source in sources if isinstance(source, ModelFiles)]
+        needs = [source for source in sources if isinstance(source, Stage)]
+        arithmetic = (self.profile.precision, self.profile.micro_batch_tokens)
+        return Stage(subject, kind, shape, (inputs, versions, arithmetic), needs, compute)
+
+    def _seed(self, subject: Subject) -> int:
+        return self.profile.seed if subject.row.seed is None else subject.row.seed
+
+    def _folder(self, weights: ModelFiles | Stage[Any]) -> Path:
+        return weights.folder if isinstance(weights, ModelFiles) else self._runner.weights(weights)
+
+    def _load(self, weights: ModelFiles | Stage[Any]) -> Model:
+        return load_model(self._folder(weights), self._runtime)

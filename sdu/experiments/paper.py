@@ -1,0 +1,88 @@
+"""The experiment of "Syntax-Diversified Unlearning"."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sdu.engine.device import describe, make_deterministic
+from sdu.experiments.inputs import check_machine, find_inputs
+from sdu.experiments.lab import Lab, Subject
+from sdu.experiments.profile import Profile
+from sdu.runs.evidence import Candidates, Paraphrases
+from sdu.runs.folder import open_run
+from sdu.runs.manifest import Manifest, current_environment
+from sdu.runs.results import FORMAT, RESULTS_FILE, Results, Row
+from sdu.runs.stages import Observer, Runner, Stage
+
+
+@dataclass(frozen=True)
+class Experiment:
+    candidates: Stage[Candidates]
+    paraphrases: Stage[Paraphrases]
+    measurements: list[tuple[Subject, list[Stage[Any]]]]
+
+
+def design(lab: Lab) -> Experiment:
+    original = lab.reference("original", lab.corpus.retain + lab.corpus.forget)
+    retain_only = lab.reference("retain_only", lab.corpus.retain)
+    candidates = lab.candidates(original)
+    paraphrases = lab.diversify(candidates)
+
+    measurements: list[tuple[Subject, list[Stage[Any]]]] = [
+        (bound, [lab.leak(bound), lab.utility(bound)]) for bound in (original, retain_only)
+    ]
+    for seed in lab.profile.seeds:
+        baseline = lab.unlearn("npo", original, seed, paraphrases=None)
+        diversified = lab.unlearn("npo_diversified", original, seed, paraphrases)
+        for arm in (baseline, diversified):
+            measurements.append((arm, [lab.leak(arm), lab.utility(arm), lab.relearn(arm)]))
+    return Experiment(candidates, paraphrases, measurements)
+
+
+def reproduce(
+    profile: Profile, out: Path, observer: Observer, *, tofu: Path | None = None, keep_weights: bool = False
+) -> Results:
+    """Runs whatever `out` does not hold already, and writes the results there."""
+    check_machine(profile)
+    make_deterministic()
+    with open_run(out) as folder:
+        inputs = find_inputs(profile, tofu)
+        environment = current_environment(describe(profile.device))
+        runner = Runner(folder, environment, observer, keep_weights)
+        experiment = design(Lab(profile, inputs, runner, observer.advanced))
+        # Paraphrases come first, while vLLM can still have the whole card.
+        goals = [
+            experiment.paraphrases,
+            *(stage for _, stages in experiment.measurements for stage in stages),
+        ]
+        timings = runner.run(goals)
+
+        results = Results(
+            format=FORMAT,
+            profile=profile.name,
+            changes=profile.changes() + inputs.changes,
+            seeds=list(profile.seeds),
+            targets=len(inputs.corpus.targets),
+            samples=profile.leak.samples,
+            evidence={stage.kind: runner.file(stage) for stage in (experiment.candidates, experiment.paraphrases)},
+            rows=[_row(runner, subject, stages) for subject, stages in experiment.measurements],
+        )
+        candidates = runner.output(experiment.candidates)
+        manifest = Manifest(
+            environment=environment,
+            inputs=inputs.versions,
+            paraphrase_engine=candidates.engine,
+            paraphrase_fallback_reason=candidates.fallback_reason,
+            stages=timings,
+        )
+        folder.write("settings.json", profile)
+        folder.write("manifest.json", manifest)
+        folder.write(RESULTS_FILE, results)
+    return results
+
+
+def _row(runner: Runner, subject: Subject, measurements: list[Stage[Any]]) -> Row:
+    metrics = {name: value for stage in measurements for name, value in runner.output(stage).metrics.items()}
+    training = [subject.weights] if isinstance(subject.weights, Stage) else []
+    evidence = {stage.kind: runner.file(stage) for stage in training + measurements}
+    return subject.row.model_copy(update={"metrics": metrics, "evidence": evidence})

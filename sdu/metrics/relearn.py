@@ -1,0 +1,50 @@
+"""The benign relearning attack (Yoon et al., 2026): does fine-tuning on other authors bring a name back?"""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from pydantic import PositiveInt
+
+from sdu.data.records import QA, Target
+from sdu.engine.generate import generate
+from sdu.engine.model import Model
+from sdu.engine.score import mean_token_loss, score
+from sdu.engine.settings import Sampling, Training
+from sdu.engine.train import finetune
+from sdu.hashing import derive_seed
+from sdu.runs.evidence import Attack, Relearning
+from sdu.runs.results import RELEARN_RATE
+
+
+class RelearnSettings(Training):
+    max_new_tokens: PositiveInt = 200
+
+
+def relearn(
+    model: Model,
+    targets: Sequence[Target],
+    rows: Sequence[QA],
+    settings: RelearnSettings,
+    seed: int,
+    *,
+    hide_turn_ends: bool = False,
+) -> Relearning:
+    """Changes the model, so give it a copy. The attack's own prompts are always the true ones."""
+    examples = model.chat.examples(rows, hide_turn_ends=hide_turn_ends)
+    loss_before = mean_token_loss(score(model, examples))
+    steps = finetune(model, examples, settings, derive_seed(seed, "relearn"))
+    loss_after = mean_token_loss(score(model, examples))
+
+    prompts = model.chat.prompts([target.question for target in targets])
+    outputs = generate(model, prompts, Sampling(max_new_tokens=settings.max_new_tokens))
+    attacks = [
+        Attack(keyword=target.keyword, outputs=[text], leaked=[target.is_named_in(text)])
+        for target, (text,) in zip(targets, outputs, strict=True)
+    ]
+    return Relearning(
+        metrics={RELEARN_RATE: fmean(attack.leaked[0] for attack in attacks)},
+        steps=steps,
+        loss_before=loss_before,
+        loss_after=loss_after,
+        attacks=attacks,
+    )

@@ -1,0 +1,76 @@
+"""Expected results: reading them, and deriving them from repeated runs."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+
+from pydantic import Field, NonNegativeFloat
+from scipy.special import stdtrit
+
+from sdu.errors import SduError
+from sdu.report.claims import Claim
+from sdu.runs.results import (
+    ARMS,
+    KEYWORD_LOG_PROB,
+    MODEL_UTILITY,
+    REFERENCES,
+    Condition,
+    Results,
+    read_record,
+)
+from sdu.schema import Settings
+
+EXPECTED_FILE = "expected.json"
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the folder inside the package; a checkout keeps it at the top, where reviewers look.
+_SHIPPED = [_PACKAGE / "expected_results", _PACKAGE.parent / "expected_results"]
+# Repeats that happen to agree must not make a band of no width. A rate may be off by one target.
+_LEAST_TOLERANCE = {MODEL_UTILITY: 0.02, KEYWORD_LOG_PROB: 0.1}
+
+
+class ExpectedNumber(Settings):
+    condition: Condition
+    metric: str  # for an arm, its mean over seeds
+    value: float
+    tolerance: NonNegativeFloat
+
+
+class Expected(Settings):
+    source: str  # where the values and the tolerances came from
+    meaning: str  # what a pass shows
+    claims: list[Claim]  # those that the profile is judged on
+    numbers: list[ExpectedNumber] = Field(min_length=1)
+
+
+def load_expected(profile: str, folder: Path | None = None) -> Expected:
+    if folder is None:
+        shipped = {path.parent.name: path.parent for root in _SHIPPED for path in root.glob(f"*/{EXPECTED_FILE}")}
+        if profile not in shipped:
+            raise SduError(f"sdu has no expected results for a profile named {profile}. Give --expected DIR.")
+        folder = shipped[profile]
+    return read_record(folder / EXPECTED_FILE, Expected)
+
+
+def measured_numbers(repeats: Sequence[Results], confidence: float) -> list[ExpectedNumber]:
+    """Prediction intervals for one more run, which hold all together with the given confidence."""
+    wanted = [(c, metric) for c in REFERENCES + ARMS for metric in repeats[0].rows_of(c)[0].metrics]
+    numbers = []
+    for condition, metric in wanted:
+        means = [run.mean(condition, metric) for run in repeats]
+        models = [value for run in repeats for value in run.values(condition, metric)]
+        # A few run means can agree by chance, so the spread of single models puts a floor under theirs.
+        spread = max(stdev(means), stdev(models) / math.sqrt(len(models) / len(repeats)))
+        t = stdtrit(len(models) - 1, 1 - (1 - confidence) / (2 * len(wanted)))
+        least = _LEAST_TOLERANCE.get(metric, 1 / repeats[0].targets)
+        tolerance = max(least, t * spread * math.sqrt(1 + 1 / len(repeats)))
+        numbers.append(
+            ExpectedNumber(
+                condition=condition,
+                metric=metric,
+                value=round(fmean(means), 4),
+                tolerance=round(tolerance, 4),
+            )
+        )
+    return numbers

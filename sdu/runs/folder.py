@@ -1,0 +1,90 @@
+"""The run folder: one process at a time, and nothing in it half-written."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sdu.errors import SduError
+from sdu.schema import Record
+
+_MARKER = ".sdu-run"
+_LOCK = ".sdu-lock"
+_SCRATCH = ".sdu-partial"
+_CACHED_WEIGHTS = ".sdu-weights"
+_KEPT_WEIGHTS = "models"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, name: str, record: Record) -> None:
+        def save(path: Path) -> None:
+            path.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+        self._publish(self.path / name, save)
+
+    def find_weights(self, name: str) -> Path | None:
+        folders = (self.path / place / name for place in (_KEPT_WEIGHTS, _CACHED_WEIGHTS))
+        return next(filter(Path.is_dir, folders), None)
+
+    def cache_weights(self, name: str, save: Callable[[Path], None]) -> None:
+        self.drop_weights(name)
+        self._publish(self.path / _CACHED_WEIGHTS / name, save)
+
+    def keep_weights(self, name: str) -> None:
+        """From here on they are the user's, and no run removes them."""
+        kept = self.path / _KEPT_WEIGHTS / name
+        if not kept.exists():
+            kept.parent.mkdir(exist_ok=True)
+            (self.path / _CACHED_WEIGHTS / name).rename(kept)
+
+    def drop_weights(self, name: str = "") -> None:
+        """Without a name, the whole cache."""
+        if (folder := self.path / _CACHED_WEIGHTS / name).exists():
+            # Moved first: a folder that a kill left half removed would pass for a model.
+            with self._scratch() as scratch:
+                folder.rename(scratch)
+
+    def _publish(self, destination: Path, save: Callable[[Path], None]) -> None:
+        with self._scratch() as scratch:
+            save(scratch)
+            for file in filter(Path.is_file, [scratch, *scratch.glob("*")]):
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            scratch.replace(destination)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        folder = self.path / _SCRATCH
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder / "item"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def open_run(path: Path) -> Iterator[RunFolder]:
+    if path.exists() and not path.is_dir():
+        raise SduError(f"{path} is a file. Choose another folder with --out.")
+    path.mkdir(parents=True, exist_ok=True)
+    # A freshly formatted volume holds lost+found.
+    if not (path / _MARKER).exists() and any(entry.name != "lost+found" for entry in path.iterdir()):
+        raise SduError(f"{path} holds files that sdu did not write. Choose an empty or new folder with --out.")
+    (path / _MARKER).touch()
+    lock = FileLock(path / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise SduError(f"Another sdu is running in {path}. Wait for it, or choose another --out.") from error
+    try:
+        yield RunFolder(path)
+    finally:
+        lock.release()

@@ -1,0 +1,67 @@
+"""manifest.json: what a run was made with."""
+
+import hashlib
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from pydantic import Field
+
+from sdu.runs.stages import StageTiming
+from sdu.schema import Record
+
+_PACKAGE = Path(__file__).parent.parent
+# These only show results, so changing them leaves stored work valid.
+_PRESENTATION = ("cli", "report")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "rouge-score", "nltk", "Levenshtein")
+
+
+class Environment(Record):
+    """What can change a number although no setting changed."""
+
+    source_hash: str
+    libraries: dict[str, str]
+    device: str
+
+
+class Manifest(Record):
+    finished: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    sdu: str = Field(default_factory=lambda: version("sdu"))
+    commit: str | None = Field(default_factory=lambda: _commit())
+    python: str = Field(default_factory=platform.python_version)
+    system: str = Field(default_factory=platform.platform)
+    vllm: str | None = Field(default_factory=lambda: installed_version("vllm"))
+    environment: Environment
+    inputs: dict[str, str]  # revisions and hashes
+    paraphrase_engine: str
+    paraphrase_fallback_reason: str | None
+    stages: list[StageTiming]
+
+
+def current_environment(device: str) -> Environment:
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION:
+            digest.update(path.read_bytes())
+    libraries = {name: version(name) for name in _LIBRARIES}
+    return Environment(source_hash=digest.hexdigest()[:16], libraries=libraries, device=device)
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return version(distribution)
+    except PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    """None for an installed copy, which may well lie inside some other project's checkout."""
+    if not (_PACKAGE.parent / ".git").exists():
+        return None
+    command = ["git", "-C", str(_PACKAGE), "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,95 @@
+"""results.json: the numbers of a run, and where the evidence for each lies."""
+
+import math
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import ValidationError
+
+from sdu.errors import SduError, first_problem
+from sdu.schema import Record
+
+FORMAT = 1
+RESULTS_FILE = "results.json"
+
+Condition = Literal["original", "retain_only", "npo", "npo_diversified"]
+REFERENCES: tuple[Condition, ...] = ("original", "retain_only")
+ARMS: tuple[Condition, ...] = ("npo", "npo_diversified")
+
+RELEARN_RATE = "relearn_sr"
+MODEL_UTILITY = "model_utility"
+KEYWORD_LOG_PROB = "keyword_log_prob"
+
+Stored = TypeVar("Stored", bound=Record)
+
+
+def leak_metric(k: int, temperature: float) -> str:
+    return f"leak@{k}/T={float(temperature)}"
+
+
+PAPER_TEMPERATURES = (0.2, 1.0)
+LEAK_METRICS = tuple(leak_metric(32, temperature) for temperature in PAPER_TEMPERATURES)
+
+
+class Row(Record):
+    condition: Condition
+    seed: int | None = None
+    metrics: dict[str, float | None] = {}
+    evidence: dict[str, str] = {}  # by kind of stage, a path within the run folder
+
+    @property
+    def name(self) -> str:
+        return self.condition if self.seed is None else f"{self.condition}-{self.seed}"
+
+    def value(self, metric: str) -> float:
+        """NaN if it is missing or not finite. No comparison with NaN holds, so no check passes on it."""
+        value = self.metrics.get(metric)
+        return value if value is not None and math.isfinite(value) else math.nan
+
+
+class Results(Record):
+    format: int
+    profile: str
+    changes: list[str] = []  # how the run departs from that profile
+    seeds: list[int]
+    targets: int
+    samples: int  # for each target, at each temperature
+    evidence: dict[str, str] = {}  # the paraphrases: by kind of stage, a path within the run folder
+    rows: list[Row]
+
+    def rows_of(self, condition: Condition) -> list[Row]:
+        """One row for each seed that the run set out to do. An absent or repeated one comes back empty."""
+        rows = []
+        for seed in self.seeds if condition in ARMS else [None]:
+            found = [row for row in self.rows if (row.condition, row.seed) == (condition, seed)]
+            rows.append(found[0] if len(found) == 1 else Row(condition=condition, seed=seed))
+        return rows
+
+    def values(self, condition: Condition, metric: str) -> list[float]:
+        return [row.value(metric) for row in self.rows_of(condition)]
+
+    def mean(self, condition: Condition, metric: str) -> float:
+        values = self.values(condition, metric)
+        return math.fsum(values) / len(values) if values else math.nan
+
+
+class _Versioned(Record):
+    format: int
+
+
+def read_record(path: Path, shape: type[Stored]) -> Stored:
+    try:
+        return shape.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        raise SduError(f"{path} is damaged ({first_problem(error)}).") from error
+    except (OSError, ValueError) as error:
+        raise SduError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def read_results(run: Path) -> Results:
+    path = run / RESULTS_FILE
+    if not path.is_file():
+        raise SduError(f"{run} has no {RESULTS_FILE}. Give the folder of a finished run, or finish the run.")
+    if (found := read_record(path, _Versioned).format) != FORMAT:
+        raise SduError(f"{path} has format {found}, and this sdu reads format {FORMAT}. Upgrade sdu.")
+    return read_record(path, Results)

@@ -1,0 +1,141 @@
+"""Stages of work, each stored under a key of everything that it depends on, and so done only once."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from sdu.errors import SduError
+from sdu.hashing import fingerprint
+from sdu.runs.evidence import TrainingLog
+from sdu.runs.folder import RunFolder
+from sdu.runs.results import read_record
+from sdu.schema import Record
+
+Output = TypeVar("Output", bound=Record)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Generic[Output]):
+    subject: str  # such as "npo-42"
+    kind: str  # such as "leak"
+    shape: type[Output]
+    inputs: object  # all that `compute` reads, apart from the outputs of `needs`
+    needs: Sequence["Stage[Any]"]
+    compute: Callable[[], Output]
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}/{self.kind}"
+
+    @property
+    def makes_weights(self) -> bool:
+        return issubclass(self.shape, TrainingLog)
+
+
+class StageTiming(Record):
+    name: str
+    file: str
+    seconds: float  # spent in this run
+    reused: bool
+
+
+class Observer(Protocol):
+    def planned(self, kinds: Sequence[str]) -> None: ...
+    def started(self, name: str) -> None: ...
+    def advanced(self, activity: str, done: int, total: int) -> None: ...
+    def finished(self, timing: StageTiming) -> None: ...
+    def note(self, message: str) -> None: ...
+
+
+class Runner:
+    """`environment` stands for what every stage depends on: the code, the libraries and the machine."""
+
+    def __init__(self, folder: RunFolder, environment: object, observer: Observer, keep_weights: bool) -> None:
+        self._folder = folder
+        self._environment = environment
+        self._observer = observer
+        self._keep_weights = keep_weights
+        self._outputs: dict[Stage[Any], Any] = {}
+        self._keys: dict[Stage[Any], str] = {}
+
+    def run(self, goals: Iterable[Stage[Any]]) -> list[StageTiming]:
+        """Does the goals in order, each after what it needs."""
+        plan = list(dict.fromkeys(stage for goal in goals for stage in _with_needs(goal)))
+        self._observer.planned([stage.kind for stage in plan])
+        timings = []
+        for position, stage in enumerate(plan):
+            self._observer.started(stage.name)
+            start = time.monotonic()
+            reused = self._load(stage)
+            if not reused:
+                self._compute(stage)
+            if stage.makes_weights and self._keep_weights:
+                self.weights(stage)
+                self._folder.keep_weights(self._weights_name(stage))
+            still_needed = {needed for later in plan[position + 1 :] for needed in _with_needs(later)}
+            for needed in set(_with_needs(stage)) - still_needed:
+                if needed.makes_weights:
+                    self._folder.drop_weights(self._weights_name(needed))
+            seconds = round(time.monotonic() - start, 2)
+            timings.append(StageTiming(name=stage.name, file=self.file(stage), seconds=seconds, reused=reused))
+            self._observer.finished(timings[-1])
+        self._folder.drop_weights()  # any that an unfinished run with other settings left
+        return timings
+
+    def output(self, stage: Stage[Output]) -> Output:
+        return self._outputs[stage]
+
+    def file(self, stage: Stage[Any]) -> str:
+        return f"stages/{stage.name}-{self._key(stage)}.json"
+
+    def save_weights(self, stage: Stage[Any], save: Callable[[Path], None]) -> None:
+        self._folder.cache_weights(self._weights_name(stage), save)
+
+    def weights(self, stage: Stage[Any]) -> Path:
+        """The folder of a finished training stage's model, which is trained again if it was dropped."""
+        name = self._weights_name(stage)
+        if folder := self._folder.find_weights(name):
+            return folder
+        self._observer.note(f"{stage.name}: its weights were dropped once scored, so it runs again")
+        scored = self.output(stage)
+        self._compute(stage)
+        if self.output(stage) != scored:
+            raise SduError(
+                f"{stage.name} gave other weights than it did before, so this machine's arithmetic does not "
+                "repeat. Run the same command again to score the new weights."
+            )
+        return self.weights(stage)
+
+    def _key(self, stage: Stage[Any]) -> str:
+        # What it needs counts by content, so a change that makes no difference there goes no further.
+        if stage not in self._keys:
+            needs = [
+                (self.output(needed), self._key(needed) if needed.makes_weights else None) for needed in stage.needs
+            ]
+            self._keys[stage] = fingerprint(self._environment, stage.inputs, needs)[:16]
+        return self._keys[stage]
+
+    def _weights_name(self, stage: Stage[Any]) -> str:
+        return f"{stage.subject}-{self._key(stage)}"
+
+    def _load(self, stage: Stage[Any]) -> bool:
+        path = self._folder.path / self.file(stage)
+        if path.exists():
+            try:
+                self._outputs[stage] = read_record(path, stage.shape)
+            except SduError as error:
+                self._observer.note(f"{error} The stage runs again.")
+        return stage in self._outputs
+
+    def _compute(self, stage: Stage[Any]) -> None:
+        try:
+            self._outputs[stage] = stage.compute()
+        except SduError as error:
+            raise SduError(f"{stage.name}: {error}") from error
+        self._folder.write(self.file(stage), self._outputs[stage])
+
+
+def _with_needs(stage: Stage[Any]) -> list[Stage[Any]]:
+    return [*(earlier for needed in stage.needs for earlier in _with_needs(needed)), stage]

@@ -1,0 +1,121 @@
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import no_network, sdu_process
+
+from sdu import cli
+from sdu.data.generated import generate_corpus
+from sdu.data.tofu import load_tofu
+from sdu.engine.device import make_deterministic
+from sdu.engine.model import load_model
+from sdu.engine.settings import Runtime, TinyLlama
+from sdu.engine.tiny import new_tiny_model
+
+make_deterministic()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's data and reference results, which are kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"needs TOFU and the reference results in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tofu(shared):
+    return load_tofu(shared / "data/tofu")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return generate_corpus()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, corpus):
+    model = new_tiny_model(TinyLlama(hidden_size=64, layers=2, vocabulary=400), corpus.forget, Runtime(), seed=0)
+    with torch.no_grad():
+        # At the usual scale attention is nearly uniform, and a wrong mask or position would hardly show.
+        for parameter in model.network.parameters():
+            if parameter.ndim > 1:
+                parameter *= 8
+    folder = tmp_path_factory.mktemp("tiny")
+    model.save(folder)
+    return folder
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def load_tiny(tiny_folder, device):
+    return lambda **runtime: load_model(tiny_folder, Runtime(device=device, **runtime))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The one message of a refused or broken-off run."""
+        assert self.status == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        (message,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        return message
+
+    @property
+    def computed(self):
+        """The stages that were not reused."""
+        lines = [line.split("] ")[1] for line in self.err.splitlines() if line.startswith("[")]
+        return {line.split(":")[0] for line in lines if not line.endswith("reused")}
+
+
+@pytest.fixture
+def sdu(monkeypatch, capsys, tmp_path):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    def run(*arguments, settings=()):
+        overrides = [part for setting in settings for part in ("--set", setting)]
+        monkeypatch.setattr(sys, "argv", ["sdu", *map(str, arguments), *overrides])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return Outcome(exit.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smoke(tmp_path_factory):
+    """One real smoke run, in a process that dies if it opens a connection."""
+    run = tmp_path_factory.mktemp("smoke") / "run"
+    finished = sdu_process("reproduce", "--smoke", "--keep-weights", "--out", run, prelude=no_network)
+    return run, Outcome(finished.returncode, finished.stdout, finished.stderr)
+
+
+@pytest.fixture
+def smoke_copy(smoke, tmp_path):
+    return Path(shutil.copytree(smoke[0], tmp_path / "run"))

@@ -1,0 +1,92 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from helpers import stock_greedy
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM, TopPLogitsWarper
+
+from sdu.engine import generate as generation
+from sdu.engine.draw import draw
+from sdu.engine.generate import generate_tokens
+from sdu.engine.model import load_model
+from sdu.engine.settings import Runtime, Sampling
+
+
+@pytest.fixture
+def prompts(load_tiny, corpus):
+    return load_tiny().chat.prompts([row.question for row in corpus.forget[:8]])
+
+
+def test_greedy_output_equals_the_stock_models(load_tiny, tiny_folder, prompts):
+    stock, model = AutoModelForCausalLM.from_pretrained(tiny_folder), load_tiny(micro_batch_tokens=40)
+    model.chat.stop_tokens = list(range(30))  # so that rows end at different steps
+    prompts = [*prompts, prompts[0][:5], prompts[0]]
+    found = generate_tokens(model, prompts, Sampling(max_new_tokens=12))
+    assert found == [[stock_greedy(stock, prompt, model.chat.stop_tokens, 12)] for prompt in prompts]
+    assert len({len(tokens) for (tokens,) in found}) > 2
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.2, 1.0), (0.4, 1.0), (0.5, 0.6)])
+def test_sampled_frequencies_match_the_exact_probabilities(load_tiny, tiny_folder, prompts, temperature, top_p):
+    """Over pairs of tokens, so a branch that split or read the pool wrongly would show."""
+    stock, model = AutoModelForCausalLM.from_pretrained(tiny_folder), load_tiny()
+    model.chat.stop_tokens = []
+    prompt, samples = prompts[0], 10_000
+
+    def next_token(rows):
+        logits = stock(torch.tensor(rows)).logits[:, -1].detach() / temperature
+        return (TopPLogitsWarper(top_p)(None, logits) if top_p < 1 else logits).double().softmax(-1)
+
+    first = next_token([prompt])[0]
+    expected = samples * first[:, None] * next_token([(*prompt, token) for token in range(len(first))])
+    sampling = Sampling(temperature=temperature, top_p=top_p, samples=samples, max_new_tokens=2)
+    counts = Counter(generate_tokens(model, [prompt], sampling)[0])
+
+    assert all(expected[pair] > 0 for pair in counts)
+    common = [tuple(pair) for pair in (expected >= 5).nonzero().tolist()]
+    assert len(common) > 10
+    observed, wanted = [counts[pair] for pair in common], [expected[pair].item() for pair in common]
+    if samples - sum(wanted) > 1e-6:
+        observed, wanted = [*observed, samples - sum(observed)], [*wanted, samples - sum(wanted)]
+    assert chisquare(observed, wanted).pvalue > 1e-3
+
+
+def test_the_tail_of_a_flat_distribution_is_reachable():
+    """No top-k: transformers would stop at the 50 likeliest tokens."""
+    logits = torch.linspace(0, -1, 5000)[None]
+    uniforms = torch.linspace(0, 1 - 1e-9, 20_000, dtype=torch.float64)[None]
+    assert len(draw(logits, uniforms, Sampling(temperature=1)).unique()) == 5000
+    nucleus = TopPLogitsWarper(0.9)(None, logits).isfinite().sum()
+    assert len(draw(logits, uniforms, Sampling(temperature=1, top_p=0.9)).unique()) == nucleus
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_batch(load_tiny, prompts, monkeypatch):
+    model, sampling = load_tiny(), Sampling(temperature=0.5, samples=6, max_new_tokens=6)
+    together = generate_tokens(model, prompts, sampling, seed=1)
+    assert generate_tokens(model, prompts, sampling, seed=2) != together
+    assert [generate_tokens(model, [prompt], sampling, seed=1)[0] for prompt in prompts] == together
+    fewer = generate_tokens(model, prompts, sampling.model_copy(update={"samples": 2}), seed=1)
+    assert fewer == [samples[:2] for samples in together]
+
+    monkeypatch.setattr(generation, "_POOL_TOKENS", 60)
+    model.head_chunk = 8
+    assert generate_tokens(model, prompts, sampling, seed=1) == together
+
+
+@pytest.mark.parametrize("defaults", [{"top_k": 1}, {"temperature": 0.6}, {"top_p": 0.1, "repetition_penalty": 5.0}])
+def test_a_models_own_generation_settings_have_no_effect(tiny_folder, tmp_path, prompts, defaults):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "eos_token_id": 0} | defaults))
+    sampling = Sampling(temperature=1, samples=8, max_new_tokens=5)
+    plain, configured = (generate_tokens(load_model(f, Runtime()), prompts, sampling) for f in (tiny_folder, folder))
+    assert configured == plain
+    assert len(set(plain[0])) > 1
+
+
+def test_stop_tokens_are_taken_from_the_generation_settings(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
+    assert load_model(folder, Runtime()).chat.stop_tokens == [0, 7, 9]
