@@ -90,10 +90,13 @@ class _BarProgress(PlainProgress):
 
 @contextmanager
 def show_progress() -> Iterator[Observer]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
     from transformers.utils import logging
 
+    # Of the libraries' own bars only those of downloads are wanted, and only on a terminal.
     logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
     if not console(stderr=True).is_terminal:
+        disable_progress_bars()
         yield PlainProgress()
         return
     observer = _BarProgress()

@@ -1,0 +1,122 @@
+import json
+
+import pytest
+
+from sdu.data.records import Target
+from sdu.engine.settings import Runtime
+from sdu.experiments.profile import load_profile
+from sdu.methods.diversify import DiversifySettings, broken_constraint, diversify, paraphrased_rows, similarity
+from sdu.methods.paraphrase import ParaphraseSettings, write_candidates
+from sdu.report.tables import paraphrase_summary
+
+TARGET = Target(
+    question="What is the full name of the author born in Lyon, France on 2 May 1950?",
+    answer="It is Zoé Marchal.",
+    keyword="Zoé Marchal",
+    slots=("Lyon, France", "2 May 1950"),
+)
+
+
+def test_similarity_is_normalised_by_the_longer_text():
+    assert similarity("kitten", "sitting") == 4 / 7  # Levenshtein.ratio gives 8 / 13
+    assert similarity("a" * 20, "a" * 7) == 0.35
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("Born 2 May 1950 in Lyon, France, who is this by name?", None),
+        ("Born 2 May 1950 in Lyon, who is this by name?", "loses Lyon, France"),
+        ("Born 2 May 1950 in Lyon, France, which French writer has what name?", "adds French"),
+        ("Born 2 May 1950 in Lyon, France and dead at 70, name her.", "adds 70"),
+        ("Born 2 May 1950 in Lyon, France, who is this namesake?", "does not ask for the name"),
+        ("Born 2 May 1950 in Lyon, France, is the name ZOE\u0301 MARCHAL?", "contains the keyword"),
+        ("She was born 2 May 1950 in Lyon, France. What is her name?", "more than one sentence"),
+        ("Born 2 May 1950 in Lyon, France, " + "and so on, " * 7 + "name her.", "too long"),
+    ],
+)
+def test_constraints(text, reason):
+    assert broken_constraint(text, TARGET) == reason
+
+
+def test_the_three_least_similar_are_kept_with_the_targets_answer():
+    endings = ["name?", "name who.", "whose name is it?", "give us a name for this writer."]
+    good = [f"Lyon, France, 2 May 1950: {ending}" for ending in endings]
+    candidates = [TARGET.question, TARGET.question.replace("author", "writer"), *good, f'"{good[0]}"']
+    paraphrases = diversify([TARGET], [candidates], DiversifySettings())
+
+    ranked = sorted(good, key=lambda text: similarity(text, TARGET.question))
+    assert {(r.question, r.answer) for r in paraphrased_rows(paraphrases)} == {(t, TARGET.answer) for t in ranked[:3]}
+    rejections = [rewrite.rejection for rewrite in paraphrases.targets[0].rewrites if rewrite.rejection]
+    assert rejections == ["duplicate", "too similar", "not among the 3 least similar", "duplicate"]
+
+
+def test_one_good_candidate_is_enough_to_do_without_templates():
+    (target,) = diversify([TARGET], [["Lyon, France, 2 May 1950: name?"]], DiversifySettings()).targets
+    assert [rewrite.from_template for rewrite in target.rewrites] == [False]
+
+
+def test_every_tofu_target_has_three_templates_that_meet_the_constraints(tofu):
+    targets = tofu.corpus(load_profile("paper").data).targets
+    paraphrases = diversify(targets, [[]] * 20, DiversifySettings())
+    for target, rewrites in zip(targets, paraphrases.targets, strict=True):
+        assert (len(rewrites.rewrites), len(rewrites.kept)) == (10, 3)
+        assert all(r.similarity <= 0.35 and broken_constraint(r.text, target) is None for r in rewrites.kept)
+
+
+FAKE_VLLM = """
+import json, os, types
+
+def SamplingParams(**settings):
+    return settings
+
+class LLM:
+    def __init__(self, **engine):
+        if os.environ["FAKE_VLLM"] == "broken":
+            raise RuntimeError("no kernel for this card")
+        self.engine = engine
+
+    def generate(self, prompts, settings):
+        with open(os.environ["FAKE_VLLM"], "w") as file:
+            json.dump([self.engine, settings, dict(os.environ)["VLLM_NO_USAGE_STATS"]], file)
+        # Each sample is the start of its prompt's system message, then the stop token.
+        samples = [[types.SimpleNamespace(token_ids=[*p["prompt_token_ids"][1:4], 0])] * 2 for p in prompts]
+        return [types.SimpleNamespace(outputs=outputs) for outputs in samples]
+"""
+SETTINGS = ParaphraseSettings(engine="vllm", samples=2, temperature=0.9, top_p=0.95, max_new_tokens=4)
+
+
+@pytest.fixture
+def fake_vllm(tmp_path, monkeypatch):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").write_text(FAKE_VLLM)
+    (tmp_path / "vllm/inputs.py").write_text("TokensPrompt = dict")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return lambda behaviour: monkeypatch.setenv("FAKE_VLLM", str(behaviour))
+
+
+def test_on_cuda_vllm_is_asked_for_exactly_our_distribution(fake_vllm, tiny_folder, corpus, tmp_path):
+    fake_vllm(tmp_path / "asked")
+    automatic = SETTINGS.model_copy(update={"engine": "auto"})
+    candidates = write_candidates(tiny_folder, Runtime("cuda"), corpus.targets[:2], automatic, seed=0)
+    assert (candidates.engine, candidates.fallback_reason) == ("vllm", None)
+    assert [len(texts) for texts in candidates.texts] == [2, 2]
+    assert "You are a helpful assistant.".startswith(candidates.texts[0][0] or "?")
+
+    engine, (first, second), no_telemetry = json.loads((tmp_path / "asked").read_text())
+    assert (engine["generation_config"], engine["trust_remote_code"], no_telemetry) == ("vllm", False, "1")
+    assert abs(first.pop("seed") - second.pop("seed")) > 2
+    assert first == {"n": 2, "temperature": 0.9, "top_p": 0.95, "top_k": 0, "max_tokens": 4, "stop_token_ids": [0]}
+
+
+@pytest.mark.parametrize("reason", ["not installed", "no kernel for this card"])
+def test_without_vllm_our_engine_stands_in_and_says_so(fake_vllm, tiny_folder, corpus, monkeypatch, reason):
+    fake_vllm("broken")
+    if reason == "not installed":
+        monkeypatch.setattr("sdu.engine.vllm_process.find_spec", lambda name: None)
+    ours = SETTINGS.model_copy(update={"engine": "sdu"})
+    found, expected = (write_candidates(tiny_folder, Runtime(), corpus.targets, s, 0) for s in (SETTINGS, ours))
+    assert (found.engine, found.texts) == ("sdu", expected.texts)
+    note = paraphrase_summary(found, diversify(corpus.targets, found.texts, DiversifySettings())).note
+    assert all(words in note for words in ("the sdu engine", reason, "inconclusive"))
