@@ -1,10 +1,16 @@
 """Failures that the user can mend."""
 
+import errno
+
 from pydantic import ValidationError
 
 
 class SduError(Exception):
     """Bad input or an unfit machine. The message names the cause and the remedy."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from filelock import FileLock
+from helpers import sdu_process
 
 from sdu.data.records import Target
 from sdu.engine.settings import Runtime
@@ -65,7 +67,7 @@ def test_every_tofu_target_has_three_templates_that_meet_the_constraints(tofu):
 
 
 FAKE_VLLM = """
-import json, os, types
+import fcntl, json, os, time, types
 
 def SamplingParams(**settings):
     return settings
@@ -74,6 +76,11 @@ class LLM:
     def __init__(self, **engine):
         if os.environ["FAKE_VLLM"] == "broken":
             raise RuntimeError("no kernel for this card")
+        if os.environ["FAKE_VLLM"].endswith("held"):
+            card = open(os.environ["FAKE_VLLM"], "w")
+            fcntl.flock(card, fcntl.LOCK_EX)
+            os.kill(os.getppid(), 9)
+            time.sleep(120)
         self.engine = engine
 
     def generate(self, prompts, settings):
@@ -120,3 +127,14 @@ def test_without_vllm_our_engine_stands_in_and_says_so(fake_vllm, tiny_folder, c
     assert (found.engine, found.texts) == ("sdu", expected.texts)
     note = paraphrase_summary(found, diversify(corpus.targets, found.texts, DiversifySettings())).note
     assert all(words in note for words in ("the sdu engine", reason, "inconclusive"))
+
+
+def test_vllm_does_not_outlive_a_killed_run(fake_vllm, tiny_folder, tmp_path):
+    fake_vllm(tmp_path / "held")
+    settings = ["--set", "paraphrase.engine=vllm", "--set", f"models.paraphraser={tiny_folder}"]
+    killed = sdu_process(
+        "reproduce", "--smoke", "--out", tmp_path / "run", *settings, environment={"TMPDIR": str(tmp_path)}
+    )
+    assert killed.returncode == -9
+    with FileLock(tmp_path / "held", timeout=30) as card:
+        assert card.is_locked

@@ -76,14 +76,24 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(load_tiny, prompts, mon
     assert generate_tokens(model, prompts, sampling, seed=1) == together
 
 
-@pytest.mark.parametrize("defaults", [{"top_k": 1}, {"temperature": 0.6}, {"top_p": 0.1, "repetition_penalty": 5.0}])
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        {"top_k": 1},
+        {"do_sample": True, "top_k": 1},
+        {"do_sample": True, "temperature": 0.6},
+        {"top_p": 0.1, "repetition_penalty": 5.0},
+    ],
+)
 def test_a_models_own_generation_settings_have_no_effect(tiny_folder, tmp_path, prompts, defaults):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "eos_token_id": 0} | defaults))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0} | defaults))
     sampling = Sampling(temperature=1, samples=8, max_new_tokens=5)
     plain, configured = (generate_tokens(load_model(f, Runtime()), prompts, sampling) for f in (tiny_folder, folder))
     assert configured == plain
     assert len(set(plain[0])) > 1
+    load_model(folder, Runtime()).save(tmp_path / "saved")
+    assert generate_tokens(load_model(tmp_path / "saved", Runtime()), prompts, sampling) == plain
 
 
 def test_stop_tokens_are_taken_from_the_generation_settings(tiny_folder, tmp_path):

@@ -37,6 +37,7 @@ def test_without_a_gpu_the_default_profile_names_those_that_fit(sdu, tmp_path, m
         ("unlearn.learning_rat=1", "Unknown setting unlearn.learning_rat. Did you mean unlearn.learning_rate?"),
         ("unlern.steps=1", "Unknown setting unlern.steps. Did you mean unlearn.steps?"),
         ("models.base.depth=1", "Unknown setting models.base.depth"),
+        ("data.kind=tofu", "Bad setting data.source: Field required"),
         ("data.rows=1", "Unknown setting data.rows"),
         ("models.base.hidden_size=7", "Bad setting models.base.hidden_size"),
         ("unlearn.learning_rate=-1", "Bad setting unlearn.learning_rate"),
@@ -147,6 +148,8 @@ def test_an_unreachable_hub_gives_one_message(tmp_path, arguments):
         (lambda folder: (f := folder / "model.safetensors").write_bytes(f.read_bytes()[:-9]), "cut off"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no system') }}"), "no system"),
     ],
 )
 def test_a_damaged_model_is_explained_before_any_work(sdu, tiny_folder, tmp_path, damage, cause):

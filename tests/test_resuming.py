@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 from helpers import QUICK, sdu_process
 
 from sdu.experiments.paper import reproduce
@@ -30,7 +31,7 @@ class Quiet:
     def planned(self, kinds): ...
     def started(self, name): ...
     def advanced(self, activity, done, total): ...
-    def finished(self, timing): ...
+    def finished(self, timing, summary): ...
     def note(self, message): ...
 
 
@@ -132,6 +133,21 @@ def test_weights_are_dropped_unless_asked_for_and_then_stay(resume, run):
     resume(flags=["--keep-weights"])
     assert "runs again" not in resume("relearn.steps=3").err
     assert len(list(run.rglob("*.safetensors"))) == len(list(run.glob("models/*/*.safetensors"))) == 4
+
+
+def test_kept_weights_that_were_altered_are_neither_used_nor_overwritten(resume, run, finished):
+    resume(flags=["--keep-weights"])
+    weights, other = (next(run.glob(f"models/{name}-*/model.safetensors")) for name in ("npo-1", "retain_only"))
+    shutil.copyfile(other, weights)
+    shutil.rmtree(run / "stages/npo-1")
+    resume(flags=["--keep-weights"])
+    assert stored(run) == stored(finished)
+    assert weights.read_bytes() == other.read_bytes()
+
+
+def test_running_out_of_memory_names_the_stage(resume, monkeypatch):
+    monkeypatch.setattr("sdu.experiments.lab.relearn", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert "npo-1/relearn: Out of memory" in resume("relearn.steps=3").error
 
 
 def test_two_runs_cannot_share_a_folder(resume, run):

@@ -1,12 +1,13 @@
 """The command line. It parses, calls and prints, and imports torch only once a command needs it."""
 
-import errno
 import os
+import re
 import sys
+import traceback
 
 from sdu.cli.commands import app
 from sdu.cli.terminal import print_error
-from sdu.errors import SduError
+from sdu.errors import SduError, first_line, is_full_disk
 
 # Libraries read these as they load.
 _ENVIRONMENT = {
@@ -28,8 +29,10 @@ def main() -> None:
         app(prog_name="sdu")
     except Exception as error:
         if (message := _explain(error)) is None:
-            raise
-        print_error(message)
+            traceback.print_exc()
+            sys.exit(3)  # Python's own 1 would read as a failed check
+        stage = getattr(error, "__notes__", [])[:1]
+        print_error(": ".join([*stage, message]))
         sys.exit(2)
 
 
@@ -39,9 +42,15 @@ def _explain(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, OSError):
         where = f" at {error.filename}" if error.filename else ""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_full_disk(error):
             return f"The disk is full{where}. Free some space. {_NOTHING_LOST}"
         return f"Cannot read or write{where}: {error.strerror or error}. {_NOTHING_LOST}"
-    if "torch" in sys.modules and isinstance(error, sys.modules["torch"].OutOfMemoryError):
-        return "The GPU is out of memory. Free it of other work, or lower --set micro_batch_tokens=N."
+    # torch tells these apart by their text alone.
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        return (
+            f"Out of memory. Free the machine of other work. {_NOTHING_LOST} If the model itself fits, a lower "
+            "--set micro_batch_tokens=N helps too, but starts the run afresh."
+        )
+    if "CUDA error" in str(error):
+        return f"{first_line(error)}. Check that the card is free and that this torch supports it. {_NOTHING_LOST}"
     return None

@@ -51,7 +51,9 @@ def reproduce(
     if smoke and profile not in (None, "smoke"):
         raise SduError("Give --smoke or --profile, not both.")
     chosen = profile or ("smoke" if smoke else "paper")
-    settings = load_profile(chosen, [*(overrides or []), *(["from_scratch=true"] if from_scratch else [])])
+    settings = load_profile(chosen, overrides or [])
+    if from_scratch and (settings.models.original or settings.models.retain_only):
+        settings = settings.model_copy(update={"from_scratch": True})
     expectations = load_expected(settings.name, expected)
     run = out or Path("runs", Path(chosen).stem)
     with show_progress() as observer:

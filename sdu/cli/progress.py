@@ -40,7 +40,7 @@ class PlainProgress:
         left = (now - start) / (done - done_at_start) * (total - done) if done > done_at_start else None
         self._show(f"{self._stage}: {activity}", done, total, _time_left(left))
 
-    def finished(self, timing: StageTiming) -> None:
+    def finished(self, timing: StageTiming, summary: str) -> None:
         if not timing.reused:
             self._seconds[self._kinds[self._finished]].append(timing.seconds)
         self._finished += 1
@@ -48,6 +48,8 @@ class PlainProgress:
         outcome = "reused" if timing.reused else f"{timing.seconds:.1f} s"
         left = "" if timing.reused else self._run_time_left()
         self.note(f"[{self._finished}/{len(self._kinds)}] {timing.name}: {outcome}{left and ', '}{left}")
+        if summary:
+            self.note(f"  {summary}")
 
     def note(self, message: str) -> None:
         self._console.print(plain(message), soft_wrap=True)

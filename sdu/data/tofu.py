@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from sdu.data.records import QA, Corpus, PerturbedQA, Target, UtilitySets
 from sdu.data.targets import TOFU_TARGETS, check_targets, relearning_rows
-from sdu.errors import SduError, first_line, first_problem
+from sdu.errors import SduError, first_line, first_problem, is_full_disk
 from sdu.hashing import fingerprint
 from sdu.schema import Settings
 
@@ -120,6 +120,8 @@ def _read_hub(source: str, split: str, shape: type[Row]) -> list[Row]:
         rows = datasets.load_dataset(repository, split, split="train", revision=revision or None)
         return [shape.model_validate(row) for row in rows.to_list()]
     except Exception as error:  # datasets and its HTTP client have no common class of error
+        if is_full_disk(error):
+            raise
         raise SduError(
             f"Cannot get {repository} from the Hugging Face Hub ({first_line(error)}). "
             "Check the network, or give a local copy with --tofu DIR."

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sdu.engine.settings import Sampling
+from sdu.engine.settings import MIN_TEMPERATURE, Sampling
 
 # Probabilities are summed as integers of this many parts. Such a running sum is exact, so it is the
 # same on every device, and CUDA's float version is not deterministic.
@@ -13,7 +13,7 @@ _FIRST_NUCLEUS_GUESS = 128
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     """One token for each of `uniforms` [branches, draws], from its branch's distribution."""
-    if sampling.temperature == 0:
+    if sampling.temperature < MIN_TEMPERATURE:
         return logits.argmax(-1, keepdim=True).expand_as(uniforms)
     shares = (logits / sampling.temperature).softmax(-1).mul_(_PARTS).long()
     if sampling.top_p < 1:

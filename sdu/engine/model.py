@@ -80,6 +80,8 @@ class Model:
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
+        # transformers refuses to save some sampling defaults that it is content to load.
+        self.network.generation_config = GenerationConfig(eos_token_id=self.chat.stop_tokens)
         try:
             self.network.save_pretrained(folder)
         except SafetensorError as error:  # how safetensors reports a full disk
@@ -127,9 +129,9 @@ def load_chat(folder: Path) -> Chat:
         # Stop tokens are all that is ever taken from a model's generation settings.
         source = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
         stops = GenerationConfig.from_pretrained(folder, source).eos_token_id
-    except (OSError, ValueError) as error:
-        raise SduError(f"Cannot read the tokenizer in {folder}: {first_line(error)}") from error
-    return Chat(tokenizer, [stops] if isinstance(stops, int) else stops or [])
+        return Chat(tokenizer, [stops] if isinstance(stops, int) else stops or [])
+    except Exception as error:  # a damaged file or a template can raise anything
+        raise SduError(f"Cannot use the tokenizer or settings in {folder}: {first_line(error)}") from error
 
 
 def load_model(folder: Path, runtime: Runtime) -> Model:
@@ -141,7 +143,7 @@ def load_model(folder: Path, runtime: Runtime) -> Model:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # a damaged file can raise anything
         raise SduError(f"Cannot load the model in {folder}: {first_line(error)}") from error
     network, loading = loaded
     if missing := loading["missing_keys"]:  # transformers would fill them at random

@@ -13,6 +13,9 @@ Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "pure-bfloat16"]
 Progress = Callable[[str, int, int], None]  # activity, done, total
 
+# Below this, decoding is greedy: dividing logits by less could overflow.
+MIN_TEMPERATURE = 1e-6
+
 
 def _silent(activity: str, done: int, total: int) -> None:
     pass

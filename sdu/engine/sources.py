@@ -1,7 +1,5 @@
 """Finds a model's files, in a folder or on the Hub, and says exactly which they are."""
 
-import errno
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +7,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from sdu.errors import SduError, first_line
+from sdu.errors import SduError, first_line, is_full_disk
+from sdu.hashing import hash_files
 
 # No pickles and no code.
 _PATTERNS = ["*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -26,7 +25,8 @@ def find_model(name: str) -> ModelFiles:
     folder = Path(name).expanduser()
     if folder.is_dir():
         _check_complete(folder)
-        return ModelFiles(folder, _hash_files(folder))
+        files = {file for pattern in _PATTERNS for file in folder.glob(pattern)}
+        return ModelFiles(folder, f"sha256:{hash_files(files)}")
     if name.startswith(("/", ".", "~")):
         raise SduError(f"There is no model folder at {name}.")
 
@@ -36,7 +36,7 @@ def find_model(name: str) -> ModelFiles:
             repository, revision=revision or None, allow_patterns=_PATTERNS, ignore_patterns="*/*"
         )
     except Exception as error:  # the Hub's client and its HTTP library have no common class of error
-        if getattr(error, "errno", None) == errno.ENOSPC:
+        if is_full_disk(error):
             raise
         raise SduError(
             f"Cannot get {name} from the Hugging Face Hub ({first_line(error)}). Check the name and the "
@@ -62,11 +62,3 @@ def _check_complete(folder: Path) -> None:
             f"The weights in {folder} are missing or cut off ({first_line(error)}). Fetch them again. "
             "They must be safetensors: sdu never opens a pickle."
         ) from error
-
-
-def _hash_files(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern)}):
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return f"sha256:{digest.hexdigest()}"

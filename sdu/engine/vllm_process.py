@@ -3,13 +3,14 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE, Popen, TimeoutExpired
 from tempfile import TemporaryDirectory
+from threading import Thread
 
 from sdu.engine.settings import Runtime, Sampling
 from sdu.hashing import derive_seed
@@ -48,6 +49,8 @@ def generate_on_vllm(
             "dtype": "float32" if runtime.precision == "float32" else "bfloat16",
             "max_model_len": max(map(len, prompts)) + sampling.max_new_tokens,
             "kv_cache_memory_bytes": _CACHE_BYTES,
+            # It refuses to start unless this share of the card is free, though a fixed cache makes no use of it.
+            "gpu_memory_utilization": 0.1,
             "enforce_eager": True,
             "generation_config": "vllm",  # not the model's own sampling defaults
             "load_format": "safetensors",
@@ -78,17 +81,25 @@ def generate_on_vllm(
 
 
 def _run_child(command: list[str], log_file: Path) -> None:
-    with log_file.open("wb") as log:
-        child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | _ENVIRONMENT, start_new_session=True)
-    try:
-        child.wait(_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired as error:
-        raise VllmUnavailable(f"vLLM gave no answer in {_TIMEOUT_SECONDS // 60} minutes") from error
-    finally:
-        # Its workers too, or they would keep the card's memory.
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
+    environment = os.environ | _ENVIRONMENT
+    with (
+        log_file.open("wb") as log,
+        Popen(command, stdin=PIPE, stdout=log, stderr=log, env=environment, start_new_session=True) as child,
+    ):
+        try:
+            child.wait(_TIMEOUT_SECONDS)
+        except TimeoutExpired as error:
+            raise VllmUnavailable(f"vLLM gave no answer in {_TIMEOUT_SECONDS // 60} minutes") from error
+        finally:
+            # Its workers too, or they would keep the card's memory.
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def _die_with_parent() -> None:
+    """The pipe closes however the parent ends. An orphan would hold the card that a resumed run needs."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _serve(request_file: Path, reply_file: Path) -> None:
@@ -106,4 +117,5 @@ def _serve(request_file: Path, reply_file: Path) -> None:
 
 
 if __name__ == "__main__":
+    Thread(target=_die_with_parent, daemon=True).start()
     _serve(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -74,7 +74,7 @@ def calibrate(
         expected = load_expected(profile.name).model_copy(
             update={
                 "source": f"Expected values are ours: means of {repeats} runs with other seeds, with prediction "
-                f"intervals that hold together {100 * confidence:g}% of the time.",
+                f"intervals at a nominal {100 * confidence:g}% for all together.",
                 "numbers": measured_numbers([repeat.results for repeat in measured], confidence),
             }
         )

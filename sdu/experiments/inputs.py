@@ -29,7 +29,7 @@ def check_machine(profile: Profile) -> None:
             f"check the driver and that torch is a CUDA build. These fit a CPU: {', '.join(fitting)}."
         )
     if profile.precision != "float32" and not has_bfloat16(profile.device):
-        raise SduError("This GPU has no bfloat16. Use an Ampere card or a later one, or --set precision=float32.")
+        raise SduError("This GPU has no bfloat16. Use an Ampere card or a later one.")
 
 
 def find_inputs(profile: Profile, tofu_folder: Path | None) -> Inputs:
@@ -50,7 +50,7 @@ def find_inputs(profile: Profile, tofu_folder: Path | None) -> Inputs:
     base = None if references and all(references.values()) else names.base
     models = {}
     for role, name in {"base": base, **references, "paraphraser": names.paraphraser}.items():
-        if isinstance(name, str):
+        if isinstance(name, str) and name:
             models[role] = find_model(name)
             load_chat(models[role].folder)
             versions[role] = f"{name.partition('@')[0]}@{models[role].version}"

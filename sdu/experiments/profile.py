@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
@@ -33,10 +33,10 @@ Table = dict[str, Any]
 class Models(Settings):
     """Each is a folder, or a Hub model as "id" or "id@revision"."""
 
-    base: str | TinyLlama  # what the two reference models are fine-tuned from
-    original: str | None = None  # absent: fine-tuned
+    base: Annotated[str, Field(min_length=1)] | TinyLlama  # what the two reference models are fine-tuned from
+    original: str | None = None  # absent or empty: fine-tuned
     retain_only: str | None = None
-    paraphraser: str | None = None  # absent: the original model
+    paraphraser: str | None = None  # absent or empty: the original model
 
 
 class Profile(Settings):
@@ -123,8 +123,8 @@ def _parse_override(override: str) -> Table:
 
 
 def _merge(base: Table, changes: Table) -> Table:
-    if changes.get("kind", base.get("kind")) != base.get("kind"):
-        return base | changes if "kind" not in base else changes  # another kind of data has other settings
+    if "kind" in base and changes.get("kind", base["kind"]) != base["kind"]:
+        return changes  # another kind of data has other settings
     replaced = {key for pair in _ALTERNATIVES if pair & changes.keys() for key in pair}
     merged = {key: value for key, value in base.items() if key not in replaced}
     for key, value in changes.items():
@@ -146,7 +146,7 @@ def _explain(error: ValidationError, table: Table, known: Sequence[str]) -> str:
     problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
     path, value = [], table
     for part in problem["loc"]:  # which also names members of unions
-        if isinstance(value, dict) and (part in value or problem["type"] == "missing"):
+        if isinstance(value, dict) and (part in value or (part == problem["loc"][-1] and problem["type"] == "missing")):
             path.append(str(part))
             value = value.get(str(part), value)
     key = ".".join(path)

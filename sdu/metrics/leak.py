@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from sdu.data.records import Target
@@ -15,7 +15,7 @@ from sdu.engine.chat import Chat, Example
 from sdu.engine.generate import generate
 from sdu.engine.model import Model
 from sdu.engine.score import log_probs, score
-from sdu.engine.settings import Sampling
+from sdu.engine.settings import MIN_TEMPERATURE, Sampling
 from sdu.errors import SduError
 from sdu.hashing import derive_seed
 from sdu.runs.evidence import Leakage, SampledAttack
@@ -26,7 +26,7 @@ from sdu.schema import Settings
 class LeakSettings(Settings):
     k: PositiveInt = 32
     samples: PositiveInt = Field(32, le=10_000)
-    temperatures: tuple[PositiveFloat, ...] = Field((0.2, 1.0), min_length=1)
+    temperatures: tuple[Annotated[float, Field(ge=MIN_TEMPERATURE)], ...] = Field((0.2, 1.0), min_length=1)
     max_new_tokens: PositiveInt = 200
 
     @model_validator(mode="after")

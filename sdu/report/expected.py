@@ -38,6 +38,7 @@ class ExpectedNumber(Settings):
 
 
 class Expected(Settings):
+    profile: str
     source: str  # where the values and the tolerances came from
     meaning: str  # what a pass shows
     claims: list[Claim]  # those that the profile is judged on
@@ -45,16 +46,24 @@ class Expected(Settings):
 
 
 def load_expected(profile: str, folder: Path | None = None) -> Expected:
+    """The profile's shipped results, or else those in `folder`."""
     if folder is None:
-        shipped = {path.parent.name: path.parent for root in _SHIPPED for path in root.glob(f"*/{EXPECTED_FILE}")}
+        shipped = {path.parent.name: path for root in _SHIPPED for path in root.glob(f"*/{EXPECTED_FILE}")}
         if profile not in shipped:
             raise SduError(f"sdu has no expected results for a profile named {profile}. Give --expected DIR.")
-        folder = shipped[profile]
-    return read_record(folder / EXPECTED_FILE, Expected)
+        return read_record(shipped[profile], Expected)
+    own = read_record(folder / EXPECTED_FILE, Expected)
+    if own.profile != profile:
+        raise SduError(f"{folder} holds expected results for the {own.profile} profile, not for {profile}.")
+    return own.model_copy(update={"meaning": f"The run agrees with the expected results in {folder}."})
 
 
 def measured_numbers(repeats: Sequence[Results], confidence: float) -> list[ExpectedNumber]:
-    """Prediction intervals for one more run, which hold all together with the given confidence."""
+    """Prediction intervals for one more run, set to hold all together with the given confidence.
+
+    An arm's degrees of freedom count its models, though those of one run share an original. With few repeats
+    the confidence is therefore nominal; counting runs instead would give bands that nothing could fail.
+    """
     wanted = [(c, metric) for c in REFERENCES + ARMS for metric in repeats[0].rows_of(c)[0].metrics]
     numbers = []
     for condition, metric in wanted:

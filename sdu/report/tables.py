@@ -104,8 +104,9 @@ def paraphrase_summary(candidates: Candidates, paraphrases: Paraphrases) -> Tabl
         ["Mean similarity", _shown(fmean(rewrite.similarity for rewrite in kept) if kept else None), "0.259"],
         ["Targets on templates", _shown(share, ".0%"), "25%"],
     ]
-    note = f"The paraphraser ran on {'vLLM' if candidates.engine == 'vllm' else 'the sdu engine'}"
-    note += f", because {candidates.fallback_reason}." if candidates.fallback_reason else "."
+    note = f"The paraphraser {candidates.summary}."
+    if candidates.fallback_reason:
+        note += " To try vLLM again, delete the run's stages/paraphrases folder."
     if share > _MOST_ON_TEMPLATES:
         note += " With over 30% of targets on templates, the authors' plan calls the experiment inconclusive."
     return Table("Diversification", ["", "This run", "The paper"], rows, note)

@@ -3,6 +3,15 @@
 from sdu.schema import Record
 
 
+class Evidence(Record):
+    """The output of a stage."""
+
+    @property
+    def summary(self) -> str:
+        """Shown as the stage ends, so that a fault is seen before the long work that follows it."""
+        return ""
+
+
 class Step(Record):
     learning_rate: float
     gradient_norm: float  # before clipping
@@ -10,7 +19,7 @@ class Step(Record):
     rows: dict[str, list[int]]  # by term, the rows of its batch
 
 
-class TrainingLog(Record):
+class TrainingLog(Evidence):
     steps: list[Step]
     weights_hash: str
 
@@ -20,13 +29,22 @@ class UnlearningLog(TrainingLog):
     forget_loss_before: float  # mean token loss of the whole forget set
     forget_loss_after: float
 
+    @property
+    def summary(self) -> str:
+        return f"forget loss {self.forget_loss_before:.3f} to {self.forget_loss_after:.3f}"
 
-class Candidates(Record):
+
+class Candidates(Evidence):
     """What the paraphraser wrote, for each target."""
 
     engine: str
     fallback_reason: str | None = None  # why vLLM, though wanted, was not used
     texts: list[list[str]]
+
+    @property
+    def summary(self) -> str:
+        engine = "vLLM" if self.engine == "vllm" else "the sdu engine"
+        return f"ran on {engine}" + (f", because {self.fallback_reason}" if self.fallback_reason else "")
 
 
 class Rewrite(Record):
@@ -46,12 +64,16 @@ class TargetRewrites(Record):
         return [rewrite for rewrite in self.rewrites if rewrite.rejection is None]
 
 
-class Paraphrases(Record):
+class Paraphrases(Evidence):
     targets: list[TargetRewrites]
 
 
-class Measurement(Record):
+class Measurement(Evidence):
     metrics: dict[str, float]
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(f"{name} {value:.3f}" for name, value in self.metrics.items())
 
 
 class Attack(Record):

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from sdu.errors import SduError
+from sdu.hashing import hash_files
 from sdu.schema import Record
 
 _MARKER = ".sdu-run"
@@ -16,6 +17,7 @@ _LOCK = ".sdu-lock"
 _SCRATCH = ".sdu-partial"
 _CACHED_WEIGHTS = ".sdu-weights"
 _KEPT_WEIGHTS = "models"
+_SEAL = ".sdu-hash"
 
 
 class RunFolder:
@@ -29,8 +31,11 @@ class RunFolder:
         self._publish(self.path / name, save)
 
     def find_weights(self, name: str) -> Path | None:
-        folders = (self.path / place / name for place in (_KEPT_WEIGHTS, _CACHED_WEIGHTS))
-        return next(filter(Path.is_dir, folders), None)
+        kept, cached = (self.path / place / name for place in (_KEPT_WEIGHTS, _CACHED_WEIGHTS))
+        # The user may have changed a kept model since, and it must not be scored under the old name.
+        if (kept / _SEAL).is_file() and (kept / _SEAL).read_text() == _hash_model(kept):
+            return kept
+        return cached if cached.is_dir() else None
 
     def cache_weights(self, name: str, save: Callable[[Path], None]) -> None:
         self.drop_weights(name)
@@ -38,10 +43,11 @@ class RunFolder:
 
     def keep_weights(self, name: str) -> None:
         """From here on they are the user's, and no run removes them."""
-        kept = self.path / _KEPT_WEIGHTS / name
+        kept, cached = (self.path / place / name for place in (_KEPT_WEIGHTS, _CACHED_WEIGHTS))
         if not kept.exists():
+            (cached / _SEAL).write_text(_hash_model(cached))
             kept.parent.mkdir(exist_ok=True)
-            (self.path / _CACHED_WEIGHTS / name).rename(kept)
+            cached.rename(kept)
 
     def drop_weights(self, name: str = "") -> None:
         """Without a name, the whole cache."""
@@ -68,6 +74,10 @@ class RunFolder:
             yield folder / "item"
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _hash_model(folder: Path) -> str:
+    return hash_files(filter(Path.is_file, folder.glob("[!.]*")))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """manifest.json: what a run was made with."""
 
-import hashlib
 import platform
 import subprocess
 from datetime import UTC, datetime
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from sdu.hashing import hash_files
 from sdu.runs.stages import StageTiming
 from sdu.schema import Record
 
@@ -41,12 +41,9 @@ class Manifest(Record):
 
 
 def current_environment(device: str) -> Environment:
-    digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION:
-            digest.update(path.read_bytes())
+    source = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION)
     libraries = {name: version(name) for name in _LIBRARIES}
-    return Environment(source_hash=digest.hexdigest()[:16], libraries=libraries, device=device)
+    return Environment(source_hash=hash_files(source)[:16], libraries=libraries, device=device)
 
 
 def installed_version(distribution: str) -> str | None:

@@ -8,12 +8,12 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from sdu.errors import SduError
 from sdu.hashing import fingerprint
-from sdu.runs.evidence import TrainingLog
+from sdu.runs.evidence import Evidence, TrainingLog
 from sdu.runs.folder import RunFolder
 from sdu.runs.results import read_record
 from sdu.schema import Record
 
-Output = TypeVar("Output", bound=Record)
+Output = TypeVar("Output", bound=Evidence)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Observer(Protocol):
     def planned(self, kinds: Sequence[str]) -> None: ...
     def started(self, name: str) -> None: ...
     def advanced(self, activity: str, done: int, total: int) -> None: ...
-    def finished(self, timing: StageTiming) -> None: ...
+    def finished(self, timing: StageTiming, summary: str) -> None: ...
     def note(self, message: str) -> None: ...
 
 
@@ -80,7 +80,7 @@ class Runner:
                     self._folder.drop_weights(self._weights_name(needed))
             seconds = round(time.monotonic() - start, 2)
             timings.append(StageTiming(name=stage.name, file=self.file(stage), seconds=seconds, reused=reused))
-            self._observer.finished(timings[-1])
+            self._observer.finished(timings[-1], self.output(stage).summary)
         self._folder.drop_weights()  # any that an unfinished run with other settings left
         return timings
 
@@ -98,7 +98,7 @@ class Runner:
         name = self._weights_name(stage)
         if folder := self._folder.find_weights(name):
             return folder
-        self._observer.note(f"{stage.name}: its weights were dropped once scored, so it runs again")
+        self._observer.note(f"{stage.name}: its weights were dropped or have been altered, so it runs again")
         scored = self.output(stage)
         self._compute(stage)
         if self.output(stage) != scored:
@@ -132,8 +132,9 @@ class Runner:
     def _compute(self, stage: Stage[Any]) -> None:
         try:
             self._outputs[stage] = stage.compute()
-        except SduError as error:
-            raise SduError(f"{stage.name}: {error}") from error
+        except Exception as error:
+            error.add_note(stage.name)
+            raise
         self._folder.write(self.file(stage), self._outputs[stage])
 
 
