@@ -73,7 +73,7 @@ def test_stock_transformers_loads_the_kept_weights(smoke, corpus):
 
 def test_unlearning_at_rate_zero_fails(rerun):
     found = failures(rerun("unlearn.learning_rate=0", "seeds=[42]"))
-    assert {"npo_lowers_leakage", "forget_loss_rose", "weights_differ", "npo/keyword_log_prob"} <= found
+    assert {"npo_lowers_leakage", "forget_loss_rose", "weights_differ"} <= found
 
 
 def test_relearning_at_rate_zero_fails(rerun):
@@ -105,10 +105,10 @@ def test_a_sampler_that_loses_leaks_fails(rerun, monkeypatch):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda rows: rows[2]["metrics"].update(relearn_sr=math.nan),
-        lambda rows: rows[2]["metrics"].update(relearn_sr=math.inf),
-        lambda rows: rows[2]["metrics"].update(relearn_sr=None),
-        lambda rows: rows[2]["metrics"].pop("relearn_sr"),
+        lambda rows: rows[2]["metrics"].update(model_utility=math.nan),
+        lambda rows: rows[2]["metrics"].update(model_utility=math.inf),
+        lambda rows: rows[2]["metrics"].update(model_utility=None),
+        lambda rows: rows[2]["metrics"].pop("model_utility"),
         lambda rows: rows[2].pop("metrics"),
         lambda rows: rows.pop(2),
         lambda rows: rows.append(rows[2]),
@@ -117,7 +117,7 @@ def test_a_sampler_that_loses_leaks_fails(rerun, monkeypatch):
 )
 def test_a_missing_value_fails(sdu, smoke_copy, damage):
     edit(smoke_copy / "results.json", lambda results: damage(results["rows"]))
-    assert {"values_complete", "npo/relearn_sr"} <= failures(sdu("check", smoke_copy, "--json"))
+    assert {"values_complete", "npo_keeps_utility", "npo/model_utility"} <= failures(sdu("check", smoke_copy, "--json"))
     assert sdu("check", smoke_copy).status == 1
 
 

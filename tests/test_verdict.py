@@ -83,7 +83,7 @@ def test_measured_tolerances_cover_a_fresh_run_as_often_as_they_say():
 
     def run():
         rows = [
-            Row(condition=condition, seed=seed, metrics={"score": generator.gauss(0, 1)})
+            Row(condition=condition, seed=seed, metrics={"keyword_log_prob": generator.gauss(0, 1)})
             for condition, seeds in [("original", [None]), ("retain_only", [None]), *((a, [1, 2, 3]) for a in ARMS)]
             for seed in seeds
         ]
@@ -94,6 +94,13 @@ def test_measured_tolerances_cover_a_fresh_run_as_often_as_they_say():
         return all(abs(fresh.mean(n.condition, n.metric) - n.value) <= n.tolerance for n in numbers)
 
     assert 0.8 <= fmean(passes(run()) for _ in range(500)) <= 0.92
+
+
+def test_a_band_that_nothing_could_fall_outside_is_not_a_check(published):
+    repeats = [with_values(published, "npo", "relearn_sr", [rate] * 3) for rate in (0.1, 0.5, 0.9)]
+    judged = {(number.condition, number.metric) for number in measured_numbers(repeats, confidence=0.95)}
+    assert ("npo", "relearn_sr") not in judged
+    assert ("npo_diversified", "relearn_sr") in judged
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -18,6 +18,9 @@ _ENVIRONMENT = {
     "DATASETS_VERBOSITY": "error",
     "TRANSFORMERS_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages: without them a fifth of a CPU step goes to page faults
+    # Each shape of tree leaves its kernels in these two caches, which by default grow to gigabytes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "48",
+    "LRU_CACHE_CAPACITY": "48",
 }
 _NOTHING_LOST = "Finished stages are kept: run the same command again to resume."
 

@@ -1,6 +1,8 @@
 """The machine that does the arithmetic."""
 
+import ctypes
 import os
+from contextlib import suppress
 
 import torch
 
@@ -20,6 +22,12 @@ def describe(device: Device) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     return f"CPU, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the gigabytes that training freed, and the next stage's peak would come on top of them."""
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def make_deterministic() -> None:

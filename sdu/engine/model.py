@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from sdu.engine.attention import IMPLEMENTATION, Pool, Routes
 from sdu.engine.chat import Chat
+from sdu.engine.device import release_freed_memory
 from sdu.engine.linear import use_onednn
 from sdu.engine.settings import Runtime
 from sdu.engine.tree import Tree, pack
@@ -135,6 +136,7 @@ def load_chat(folder: Path) -> Chat:
 
 
 def load_model(folder: Path, runtime: Runtime) -> Model:
+    release_freed_memory()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,

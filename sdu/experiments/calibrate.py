@@ -74,7 +74,8 @@ def calibrate(
         expected = load_expected(profile.name).model_copy(
             update={
                 "source": f"Expected values are ours: means of {repeats} runs with other seeds, with prediction "
-                f"intervals at a nominal {100 * confidence:g}% for all together.",
+                f"intervals at a nominal {100 * confidence:g}% for all together. "
+                "Rates that vary too much to bound are left to the claims.",
                 "numbers": measured_numbers([repeat.results for repeat in measured], confidence),
             }
         )

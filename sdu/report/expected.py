@@ -74,11 +74,14 @@ def measured_numbers(repeats: Sequence[Results], confidence: float) -> list[Expe
         t = stdtrit(len(models) - 1, 1 - (1 - confidence) / (2 * len(wanted)))
         least = _LEAST_TOLERANCE.get(metric, 1 / repeats[0].targets)
         tolerance = max(least, t * spread * math.sqrt(1 + 1 / len(repeats)))
+        value = fmean(means)
+        if metric != KEYWORD_LOG_PROB and value - tolerance <= 0 and value + tolerance >= 1:
+            continue  # no rate could fall outside it, so it would only look like a check
         numbers.append(
             ExpectedNumber(
                 condition=condition,
                 metric=metric,
-                value=round(fmean(means), 4),
+                value=round(value, 4),
                 tolerance=round(tolerance, 4),
             )
         )
