@@ -29,6 +29,8 @@ def new_tiny_model(shape: TinyLlama, rows: Sequence[QA], runtime: Runtime, seed:
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.hidden_size // _HEAD_SIZE,
         num_key_value_heads=shape.hidden_size // _HEAD_SIZE // 2,
+        # The usual 0.02 suits a width of thousands. From there, so narrow a model learns erratically.
+        initializer_range=shape.hidden_size**-0.5,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
