@@ -150,8 +150,9 @@ def _explain(error: ValidationError, table: Table, known: Sequence[str]) -> str:
             path.append(str(part))
             value = value.get(str(part), value)
     key = ".".join(path)
+    reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         unknown = next(_flatten({key: value}), (key, None))[0]
         close = get_close_matches(unknown, known, n=1)
         return f"Unknown setting {unknown}. " + (f"Did you mean {close[0]}?" if close else "See docs/settings.md.")
-    return f"Bad setting {key}: {problem['msg'].removeprefix('Value error, ')}.".replace(" :", ":")
+    return f"Bad setting {key}: {reason}." if key else f"Bad settings: {reason}."
