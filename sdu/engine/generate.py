@@ -17,7 +17,7 @@ from sdu.engine.chat import Tokens
 from sdu.engine.draw import draw
 from sdu.engine.model import Model
 from sdu.engine.settings import Sampling
-from sdu.engine.tree import Indices, Tree, pack
+from sdu.engine.tree import Indices, Tree, consecutive, pack
 from sdu.errors import SduError
 from sdu.hashing import derive_seed
 
@@ -96,7 +96,7 @@ def _prefill(model: Model, prompts: Sequence[Tokens], pool: Pool, room: int) -> 
     """Each prompt's last hidden state, its path through the pool with `room` to grow, and its length."""
     lengths = np.array([len(prompt) for prompt in prompts])
     paths = np.zeros((len(prompts), lengths.max() + room), dtype=np.int64)
-    rows = [list(zip(prompt, range(len(prompt)), strict=True)) for prompt in prompts]
+    rows = [consecutive(prompt) for prompt in prompts]
     order, last_states = [], []
     for indices, tree in pack(rows, model.runtime.micro_batch_tokens):
         in_pool = replace(tree, paths=tree.paths + pool.used)

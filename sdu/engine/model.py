@@ -18,7 +18,7 @@ from sdu.engine.chat import Chat
 from sdu.engine.device import release_freed_memory
 from sdu.engine.linear import use_onednn
 from sdu.engine.settings import Runtime
-from sdu.engine.tree import Tree, pack
+from sdu.engine.tree import Tree, consecutive, pack
 from sdu.errors import SduError, first_line
 
 # The output head runs on this many logits at a time: 256 MB in float32.
@@ -104,7 +104,7 @@ class Model:
         self.network.set_attn_implementation(IMPLEMENTATION)
         if self.device.type == "cpu" and self.head.weight.dtype == torch.float32:
             use_onednn(self.network)
-        order, tree = next(pack([list(zip(row, range(len(row)), strict=True)) for row in rows], 16))
+        order, tree = next(pack([consecutive(row) for row in rows], 16))
         try:
             found = self.logits(self.hidden_states(tree))[self.tensor(tree.paths)]
         except (TypeError, SduError) as error:

@@ -25,6 +25,10 @@ class Tree:
     shared: Indices  # [rows] how much of each path was there before the row
 
 
+def consecutive(tokens: Sequence[int]) -> Row:
+    return [(token, position) for position, token in enumerate(tokens)]
+
+
 def pack(rows: Sequence[Row], max_nodes: int) -> Iterator[tuple[list[int], Tree]]:
     """Yields trees of at most `max_nodes` (or one row), each with the indices of its rows."""
     # Once sorted, a row's longest prefix in common with any earlier row is shared with its neighbour.

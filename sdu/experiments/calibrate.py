@@ -14,7 +14,7 @@ from sdu.experiments.profile import load_profile
 from sdu.report.expected import EXPECTED_FILE, load_expected, measured_numbers
 from sdu.report.mechanism import check_mechanism
 from sdu.runs.folder import open_run
-from sdu.runs.manifest import Manifest
+from sdu.runs.manifest import MANIFEST_FILE, Manifest
 from sdu.runs.results import Results, read_record, read_results
 from sdu.runs.stages import Observer
 from sdu.schema import Record
@@ -105,6 +105,6 @@ def _read_repeat(run: Path) -> Repeat:
             raise SduError(f"{run} fails {check.name} ({check.detail}), so it cannot set expected values.")
     rows = [row.model_copy(update={"evidence": {}}) for row in results.rows]
     return Repeat(
-        device=read_record(run / "manifest.json", Manifest).environment.device,
+        device=read_record(run / MANIFEST_FILE, Manifest).environment.device,
         results=results.model_copy(update={"rows": rows, "evidence": {}}),
     )

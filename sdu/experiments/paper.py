@@ -10,7 +10,7 @@ from sdu.experiments.lab import Lab, Subject
 from sdu.experiments.profile import Profile
 from sdu.runs.evidence import Candidates, Paraphrases
 from sdu.runs.folder import open_run
-from sdu.runs.manifest import Manifest, current_environment
+from sdu.runs.manifest import MANIFEST_FILE, Manifest, current_environment
 from sdu.runs.results import FORMAT, RESULTS_FILE, Results, Row
 from sdu.runs.stages import Observer, Runner, Stage
 
@@ -76,7 +76,7 @@ def reproduce(
             stages=timings,
         )
         folder.write("settings.json", profile)
-        folder.write("manifest.json", manifest)
+        folder.write(MANIFEST_FILE, manifest)
         folder.write(RESULTS_FILE, results)
     return results
 

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from sdu.errors import SduError
 from sdu.report.checks import Check
@@ -75,7 +75,7 @@ class _Evidence:
         self._arms = [row for condition in ARMS for row in results.rows_of(condition)]
         self._rows = [row for condition in REFERENCES for row in results.rows_of(condition)] + self._arms
         self._run = run
-        self._leakage = cache(lambda index: self._read(self._rows[index], "leak", Leakage))
+        self._files: dict[tuple[str, str, type], Any] = {}  # several checks read each one
 
     def values_complete(self) -> Iterator[str]:
         for row in self._rows:
@@ -132,13 +132,16 @@ class _Evidence:
                 yield f"{row.name} has {leaks} at T={temperature}, where at least {fewest:.0f} are implied"
 
     def _attacks(self) -> Iterator[tuple[Row, float, list[SampledAttack]]]:
-        for index, row in enumerate(self._rows):
-            attacks = self._leakage(index).attacks
+        for row in self._rows:
+            attacks = self._read(row, "leak", Leakage).attacks
             for temperature in sorted({*PAPER_TEMPERATURES, *(attack.temperature for attack in attacks)}):
                 yield row, temperature, [attack for attack in attacks if attack.temperature == temperature]
 
     def _read(self, row: Row, kind: str, shape: type[Stored]) -> Stored:
-        try:
-            return read_evidence(self._run, row.evidence, kind, shape)
-        except SduError as error:
-            raise SduError(f"{row.name}: {error}") from error
+        key = (row.name, kind, shape)
+        if key not in self._files:
+            try:
+                self._files[key] = read_evidence(self._run, row.evidence, kind, shape)
+            except SduError as error:
+                raise SduError(f"{row.name}: {error}") from error
+        return self._files[key]

@@ -12,6 +12,8 @@ from sdu.hashing import hash_files
 from sdu.runs.stages import StageTiming
 from sdu.schema import Record
 
+MANIFEST_FILE = "manifest.json"
+
 _PACKAGE = Path(__file__).parent.parent
 # These only show results, so changing them leaves stored work valid.
 _PRESENTATION = ("cli", "report")
