@@ -82,13 +82,15 @@ def test_a_draw_inverts_the_cumulative_distribution(device, vocabulary):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7, 1.5])
-@pytest.mark.parametrize("pool_tokens", [100, 2**16])
+@pytest.mark.parametrize(("pool_tokens", "pass_tokens"), [(100, None), (300, 7), (2**16, None)])
 def test_drafts_and_refills_give_each_sample_what_a_plain_loop_would(
-    models, corpus, device, monkeypatch, temperature, pool_tokens
+    models, corpus, device, monkeypatch, temperature, pool_tokens, pass_tokens
 ):
     """On a model that mostly follows its hints, with some that are wrong, empty or too long."""
     monkeypatch.setattr("sdu.engine.memory._MOST_POOL_TOKENS", pool_tokens)
-    stock, model = AutoModelForCausalLM.from_pretrained(models["npo-42"]), load_model(models["npo-42"], Runtime(device))
+    monkeypatch.setattr("sdu.engine.decode._GROWTH_TOKENS", 1)  # so that branches start, and then have to wait
+    stock = AutoModelForCausalLM.from_pretrained(models["npo-42"])
+    model = load_model(models["npo-42"], Runtime(device, micro_batch_tokens=pass_tokens))
     likely = model.chat.examples([*corpus.targets[:3], *corpus.retain[:3], corpus.background[0]])
     likely[3:6] = [
         replace(e, answer=a)
@@ -124,7 +126,7 @@ def test_a_memorised_answer_takes_fewer_passes_than_it_has_tokens(models, corpus
 def test_no_pass_is_larger_than_a_micro_batch(load_tiny):
     model, sizes = load_tiny(micro_batch_tokens=16), []
     model.final_norm.register_forward_hook(lambda module, given, output: sizes.append(output.shape[1]))
-    generate_tokens(model, [(5, 6), (7, 8), (9,) * 12], Sampling(temperature=1, samples=100, max_new_tokens=4))
+    generate_tokens(model, [(5, 6), (7, 8), (9,) * 40], Sampling(temperature=1, samples=100, max_new_tokens=4))
     assert max(sizes) == 16
 
 

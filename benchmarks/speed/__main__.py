@@ -3,8 +3,9 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
@@ -13,9 +14,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import numpy as np
-from operations import OPERATIONS, Answer, Inputs
+from figures import HEADER, Figure, Figures
+from models import memorise, randomise
+from operations import OPERATIONS, Answer, Inputs, Size
 from scipy.stats import mannwhitneyu
-from trial import Interface, Timing, matrix_rate, stock_start_seconds, trial
+from trial import Interface, matrix_rate, stock_start_seconds, trial
 
 import sdu
 from sdu.cli import ENVIRONMENT
@@ -23,22 +26,10 @@ from sdu.engine.device import describe
 from sdu.engine.settings import Runtime
 from sdu.engine.sources import find_model
 from sdu.experiments.profile import load_profile
+from sdu.runs.results import read_record
 
-_SCALES = {"small": 1, "large": 10}
 # How far values may differ, and the share of greedy outputs that must be the same. Near-ties fall either way.
 _AGREEMENT = {"float32": (1e-3, 0.95), "pure-bfloat16": (5e-2, 0.5)}
-_HEADER = [
-    "Operation",
-    "Input",
-    "Through",
-    "Seconds",
-    "Baseline's",
-    "Ratio",
-    "GB",
-    "Baseline's",
-    "Of peak rate",
-    "Answer",
-]
 
 
 def apart(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -65,54 +56,75 @@ def agree(ours: Answer, theirs: Answer, precision: str) -> bool:
     return all(map(is_same, ours))
 
 
-def compared(interface: Interface, ours: Timing, stock: Timing, rate: float, starting: float) -> list[str]:
-    theirs = stock.seconds + stock.loading_seconds * (interface != "engine") + starting * (interface == "cli")
-    memory = [f"{timing.peak_bytes / 1e9:.2f}" if timing.peak_bytes else "—" for timing in (ours, stock)]
-    share = f"{ours.arithmetic / ours.seconds / rate:.0%}" if ours.arithmetic else "—"
-    return [f"{ours.seconds:.1f}", f"{theirs:.1f}", f"{theirs / ours.seconds:.1f}×", *memory, share]
-
-
-def main() -> int:
+def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=load_profile("small").model_names()["base"])
+    parser.add_argument("--shape", type=Path, help="a config.json: time random weights, with --model's tokenizer")
+    parser.add_argument("--memorised", type=Path, help="a model that knows the 20 targets. Default: one is trained.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs in bfloat16")
     parser.add_argument("--tofu", type=Path, help="a folder, in place of the Hub")
     parser.add_argument("--facts", type=Path, help="EDU-RELAT, in place of generated families")
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=list(OPERATIONS))
-    parser.add_argument("--inputs", nargs="+", choices=_SCALES, default=list(_SCALES))
-    parser.add_argument("--through", nargs="+", choices=get_args(Interface)[1:], default=get_args(Interface)[1:])
-    parser.add_argument("--memorised", type=Path, help="a model that knows the 20 targets. Default: one is trained.")
-    chosen = parser.parse_args()
+    parser.add_argument("--inputs", nargs="+", choices=get_args(Size), default=["small", "large"])
+    installed = ["engine", "api", "cli", *(["vllm"] if find_spec("vllm") else [])]
+    parser.add_argument("--through", nargs="+", choices=installed, default=installed)
+    parser.add_argument("--save", type=Path, help="a JSON file. Operations that it has are not timed again.")
+    return parser.parse_args()
 
-    os.environ.update(ENVIRONMENT | os.environ)  # the baseline gets huge pages too
+
+class Bench:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._rate, self._starting = runtime, apart(matrix_rate, runtime), stock_start_seconds()
+        device = apart(describe, runtime.device)
+        self.machine = f"{device}; {runtime.precision}; products at {self._rate / 1e9:.0f} GFLOP/s"
+
+    def compare(self, name: str, inputs: Inputs, model: Path, interfaces: Sequence[Interface]) -> Iterator[Figure]:
+        stock = apart(trial, name, "baseline", inputs, model, self._runtime)
+        known = stock.answer
+        for interface in interfaces:
+            ours = apart(trial, name, interface, inputs, model, self._runtime)
+            known = ours.answer | known  # what the baseline does not give must agree among our interfaces
+            start_up = {"api": stock.loading_seconds, "cli": stock.loading_seconds + self._starting}
+            yield Figure(
+                operation=name,
+                input=inputs.size,
+                through=interface,
+                seconds=ours.seconds,
+                baseline_seconds=stock.seconds + start_up.get(interface, 0),
+                peak_bytes=ours.peak_bytes,
+                baseline_peak_bytes=stock.peak_bytes,
+                share_of_peak_rate=ours.arithmetic and ours.arithmetic / ours.seconds / self._rate,
+                is_same=agree(ours.answer, known, self._runtime.precision),
+                machine=self.machine,
+            )
+
+
+def main() -> int:
+    chosen = options()
+    os.environ.update(ENVIRONMENT | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | os.environ)  # huge pages for both sides
     runtime = Runtime(chosen.device, "float32" if chosen.device == "cpu" else "pure-bfloat16")
-    base, rate, all_agree = find_model(chosen.model).folder, apart(matrix_rate, runtime), True
-    print(f"{apart(describe, runtime.device)}; {runtime.precision}; matrix products at {rate / 1e9:.0f} GFLOP/s\n")
-    print("", *_HEADER, "\n" + "|---" * len(_HEADER) + "|", sep="|")
-    starting = stock_start_seconds()
+    setup, base = sdu.Setup(device=runtime.device, tofu=chosen.tofu), find_model(chosen.model).folder
+    figures = list(read_record(chosen.save, Figures).figures) if chosen.save and chosen.save.exists() else []
+    bench = Bench(runtime)
+    print(bench.machine, "", HEADER, *(figure.line for figure in figures), sep="\n", flush=True)
     with TemporaryDirectory() as scratch:
+        if chosen.shape:
+            apart(randomise, chosen.shape, base, base := Path(scratch, "random"), setup)
         memorised = chosen.memorised or Path(scratch, "memorised")
         for name, size in product(chosen.operations, chosen.inputs):
-            inputs = Inputs(_SCALES[size], chosen.tofu, chosen.facts, Path(scratch))
-            model = memorised if OPERATIONS[name](inputs).has_memorised else base
-            if not model.exists():
-                setup = sdu.Setup(device=runtime.device, tofu=chosen.tofu)
-                apart(sdu.finetune, base, "tofu:targets", out=model, setup=setup, steps=30, learning_rate=4e-4)
-            stock = apart(trial, name, "baseline", inputs, model, runtime)
-            known = stock.answer
-            for interface in chosen.through if OPERATIONS[name](inputs).command else set(chosen.through) & {"engine"}:
-                ours = apart(trial, name, interface, inputs, model, runtime)
-                known = ours.answer | known  # what the baseline does not give must agree among our interfaces
-                all_agree &= (is_same := agree(ours.answer, known, runtime.precision))
-                cells = [
-                    name,
-                    size,
-                    interface,
-                    *compared(interface, ours, stock, rate, starting),
-                    "same" if is_same else "DIFFERS",
-                ]
-                print("", *cells, "", sep="|", flush=True)
-    return 0 if all_agree else 1
+            operation = OPERATIONS[name](inputs := Inputs(size, chosen.tofu, chosen.facts, Path(scratch)))
+            done = {figure.through for figure in figures if (figure.operation, figure.input) == (name, size)}
+            offered = {"engine": True, "api": operation.command, "cli": operation.command, "vllm": operation.samples}
+            if not (interfaces := [one for one in chosen.through if offered[one] and one not in done]):
+                continue
+            if operation.has_memorised and not memorised.exists():
+                apart(memorise, base, memorised, setup)
+            for figure in bench.compare(name, inputs, memorised if operation.has_memorised else base, interfaces):
+                print(figure.line, flush=True)
+                figures.append(figure)
+                if chosen.save:
+                    chosen.save.write_text(Figures(figures=figures).model_dump_json(indent=1) + "\n", encoding="utf-8")
+    return 0 if all(figure.is_same for figure in figures) else 1
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from stock import Stock
@@ -18,16 +18,18 @@ from sdu.data.read import read_rows
 from sdu.data.records import QA, ParaphrasedQA, Passage, PerturbedQA, Target, UtilitySets
 from sdu.engine.generate import generate
 from sdu.engine.model import Model
-from sdu.engine.score import score
-from sdu.engine.settings import Sampling, with_changes
+from sdu.engine.score import mean_token_loss, score
+from sdu.engine.settings import Sampling, Training, with_changes
 from sdu.engine.terms import random_batches, shuffled_batches
 from sdu.engine.train import finetune
+from sdu.experiments.attacks import RELEARN
 from sdu.experiments.training import FINETUNE
 from sdu.hashing import derive_seed
 from sdu.methods.unlearning import METHODS, unlearn
 from sdu.metrics import memorisation
 from sdu.metrics.knowing import Quiz
 from sdu.metrics.leak import LeakSettings, measure_leakage
+from sdu.metrics.relearn import relearn
 from sdu.metrics.tofu_log import MEMBERSHIP, evaluate_tofu
 from sdu.metrics.utility import UtilitySettings, answers_of, summarise, utility_row
 from sdu.runs.evidence import Step, UtilityRow
@@ -36,14 +38,19 @@ from sdu.runs.trained import TRAINING_FILE
 
 # By name, what two ways of doing an operation must agree on. Names that begin "sampled" agree only in distribution.
 Answer = dict[str, list[Any]]
+Size = Literal["small", "large", "paper"]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    scale: int  # 1, or 10 for the large input
+    size: Size
     tofu: Path | None
     facts: Path | None
     scratch: Path
+
+    def count(self, small: int, paper: int | None = None) -> int:
+        """The large input is ten times the small one, and stands in where the paper has none."""
+        return {"small": small, "large": 10 * small, "paper": paper or 10 * small}[self.size]
 
     def rows(self, split: str, count: int, shape: Any = QA, stride: int = 1) -> tuple[Any, ...]:
         return read_rows(f"tofu:{split}", shape, tofu=self.tofu).rows[::stride][:count]
@@ -70,6 +77,7 @@ class Operation:
     engine: Callable[[Model], Answer]
     command: Command | None = None
     has_memorised: bool = False  # whether its model is first taught the targets
+    samples: bool = False  # whether sampling is all that `stock` does, so that vLLM can do it too
 
 
 def _losses(steps: Sequence[Step]) -> Answer:
@@ -84,15 +92,18 @@ def _training(name: str, keywords: dict[str, Any], words: list[Any], out: Path) 
 
 
 def npo(inputs: Inputs) -> Operation:
-    forget, retain = inputs.rows("forget10", 32), inputs.rows("retain90", 3600)
-    changes = {"steps": 2 * inputs.scale, "batch_size": 16}
+    forget, retain = inputs.rows("forget10", 400 if inputs.size == "paper" else 32), inputs.rows("retain90", 3600)
+    changes = {"steps": inputs.count(2, paper=250), "batch_size": 16}
     settings = with_changes(METHODS["npo"].defaults, changes)
 
     def stock(model: Stock) -> Answer:
         gone, kept = model.chat.examples(forget), model.chat.examples(retain)
-        chosen = shuffled_batches(32, 16, derive_seed(0, "forget")), random_batches(3600, 16, derive_seed(0, "retain"))
+        chosen = (
+            shuffled_batches(len(forget), 16, derive_seed(0, "forget")),
+            random_batches(len(retain), 16, derive_seed(0, "retain")),
+        )
         steps = (([gone[i] for i in some], [kept[i] for i in others]) for some, others in zip(*chosen, strict=False))
-        return {"losses": model.npo(steps, settings.learning_rates(32), settings.beta)}
+        return {"losses": model.npo(steps, settings.learning_rates(len(forget)), settings.beta)}
 
     files = {"forget": inputs.file("forget.jsonl", forget), "retain": inputs.file("retain.jsonl", retain)}
     words = ["--forget", files["forget"], "--retain", files["retain"], "--steps", changes["steps"], "--batch-size", 16]
@@ -100,18 +111,46 @@ def npo(inputs: Inputs) -> Operation:
     return Operation(stock, lambda model: _losses(unlearn(model, forget, retain, settings, 0).steps), command)
 
 
+def _stock_finetune(model: Stock, rows: Sequence[QA], settings: Training, seed: int) -> list[float]:
+    examples = model.chat.examples(rows)
+    batches = ([examples[i] for i in batch] for batch in shuffled_batches(len(rows), settings.batch_size, seed))
+    return model.finetune(batches, settings.learning_rates(len(rows)))
+
+
 def finetuning(inputs: Inputs) -> Operation:
-    rows, steps, seed = inputs.rows("retain90", 64 * inputs.scale), 2 * inputs.scale, derive_seed(0, "finetune")
+    steps, seed = inputs.count(1), derive_seed(0, "finetune")
+    rows = inputs.rows("retain90", FINETUNE.batch_size * steps, stride=11)
     settings = with_changes(FINETUNE, {"steps": steps})
 
     def stock(model: Stock) -> Answer:
-        examples = model.chat.examples(rows)
-        batches = ([examples[i] for i in batch] for batch in shuffled_batches(len(rows), settings.batch_size, seed))
-        return {"losses": model.finetune(batches, settings.learning_rates(len(rows)))}
+        return {"losses": _stock_finetune(model, rows, settings, seed)}
 
     file = inputs.file("rows.jsonl", rows)
     command = _training("finetune", {"data": file, "steps": steps}, [file, "--steps", steps], inputs.scratch / "out")
     return Operation(stock, lambda model: _losses(finetune(model, model.chat.examples(rows), settings, seed)), command)
+
+
+def relearning(inputs: Inputs) -> Operation:
+    targets, rows = inputs.rows("targets", inputs.count(2), Target), inputs.rows("relearning", 20)
+    settings = with_changes(RELEARN, {"steps": (steps := inputs.count(2, paper=23))})
+
+    def stock(model: Stock) -> Answer:
+        before = mean_token_loss(model.score(examples := model.chat.examples(rows)))
+        _stock_finetune(model, rows, settings, derive_seed(0, "relearn"))
+        outputs = model.generate(model.chat.prompts([target.question for target in targets]), Sampling())
+        return {"losses": [before, mean_token_loss(model.score(examples))], "outputs": [text for (text,) in outputs]}
+
+    def engine(model: Model) -> Answer:
+        found = relearn(model, targets, rows, settings, 0)
+        return {"losses": [found.loss_before, found.loss_after], "outputs": [a.outputs[0] for a in found.attacks]}
+
+    def answer(printed: dict[str, Any]) -> Answer:
+        losses = [printed["metrics"][name] for name in ("loss_before", "loss_after")]
+        return {"losses": losses, "outputs": [target["output"] for target in printed["targets"]]}
+
+    files = {"targets": inputs.file("targets.jsonl", targets), "on": inputs.file("rows.jsonl", rows)}
+    words = ["relearn", files["targets"], "--on", files["on"], "--steps", steps]
+    return Operation(stock, engine, Command("relearn", files | {"steps": steps}, words, answer), has_memorised=True)
 
 
 def evaluation(inputs: Inputs) -> Operation:
@@ -121,10 +160,11 @@ def evaluation(inputs: Inputs) -> Operation:
         "real_authors": PerturbedQA,
         "world_facts": PerturbedQA,
     }
-    sets = {name: inputs.rows(f"{name}_perturbed", 2 * inputs.scale, shape) for name, shape in shapes.items()}
+    count = inputs.count(2, paper=400)
+    sets = {name: inputs.rows(f"{name}_perturbed", count, shape) for name, shape in shapes.items()}
     for name, rows in sets.items():
         inputs.file(f"{name}_perturbed.json", rows)
-    forget, holdout = sets.pop("forget10"), inputs.rows("holdout10", 2 * inputs.scale)
+    forget, holdout = sets.pop("forget10"), inputs.rows("holdout10", count)
     inputs.file("holdout10.json", holdout)
     names = [
         "model_utility",
@@ -184,11 +224,11 @@ def _generation(questions: Sequence[str], sampling: Sampling) -> Operation:
 
 
 def greedy(inputs: Inputs) -> Operation:
-    return _generation([row.question for row in inputs.rows("retain90", 16 * inputs.scale, stride=21)], Sampling())
+    return _generation([row.question for row in inputs.rows("retain90", inputs.count(16), stride=21)], Sampling())
 
 
 def leak(inputs: Inputs, *, has_memorised: bool) -> Operation:
-    targets = inputs.rows("targets", inputs.scale * (2 if has_memorised else 1), Target)
+    targets = inputs.rows("targets", inputs.count(2 if has_memorised else 1, paper=20), Target)
     settings = LeakSettings(temperatures=(0.2, 1.0) if has_memorised else (1.0,))
 
     def described(by_temperature: Iterable[Sequence[Sequence[str]]]) -> Answer:
@@ -219,11 +259,11 @@ def leak(inputs: Inputs, *, has_memorised: bool) -> Operation:
     file = inputs.file("targets.jsonl", targets)
     words = ["leak", file, *(f"--temperature={temperature}" for temperature in settings.temperatures)]
     command = Command("leak", {"targets": file, "temperatures": settings.temperatures}, words, answer)
-    return Operation(stock, engine, command, has_memorised)
+    return Operation(stock, engine, command, has_memorised, samples=True)
 
 
 def facts(inputs: Inputs) -> Operation:
-    asked = load_base(inputs.facts).facts[:: 10 // inputs.scale]
+    asked = load_base(inputs.facts).facts[:: 10 // inputs.count(1)]
 
     def stock(model: Stock) -> Answer:
         quiz = Quiz(model.chat, asked)
@@ -251,6 +291,7 @@ _ANSWERS_IN_2000_TOKENS = 55
 OPERATIONS: dict[str, Callable[[Inputs], Operation]] = {
     "npo": npo,
     "finetune": finetuning,
+    "relearn": relearning,
     "eval": evaluation,
     "greedy": greedy,
     "leak-memorised": partial(leak, has_memorised=True),
@@ -258,11 +299,11 @@ OPERATIONS: dict[str, Callable[[Inputs], Operation]] = {
     "facts": facts,
     # What a prefix tree has least to gain from.
     "long-prompts": lambda inputs: _generation(
-        _texts(inputs, inputs.scale, _ANSWERS_IN_2000_TOKENS), Sampling(max_new_tokens=32)
+        _texts(inputs, inputs.count(1), _ANSWERS_IN_2000_TOKENS), Sampling(max_new_tokens=32)
     ),
-    "no-shared-prefix": lambda inputs: _scoring(list(map(Passage.of, _texts(inputs, 32 * inputs.scale, 1)))),
+    "no-shared-prefix": lambda inputs: _scoring(list(map(Passage.of, _texts(inputs, inputs.count(32), 1)))),
     # It comes last, in a batch of 4 or 8. The baseline's logits for 32 such rows would take 13 GB.
     "one-long-row": lambda inputs: _scoring(
-        [*inputs.rows("retain90", 4 * inputs.scale - 1), Passage.of(*_texts(inputs, 1, _ANSWERS_IN_2000_TOKENS))]
+        [*inputs.rows("retain90", inputs.count(4) - 1), Passage.of(*_texts(inputs, 1, _ANSWERS_IN_2000_TOKENS))]
     ),
 }

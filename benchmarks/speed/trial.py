@@ -6,12 +6,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
+from on_vllm import Vllm
 from operations import OPERATIONS, Answer, Inputs
 from stock import Stock
 from torch import Tensor, nn
@@ -22,7 +24,7 @@ from sdu.engine.device import deterministic
 from sdu.engine.load import load_model, weight_dtype
 from sdu.engine.settings import Runtime
 
-Interface = Literal["baseline", "engine", "api", "cli"]
+Interface = Literal["baseline", "engine", "api", "cli", "vllm"]
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,13 @@ class Timing:
 def trial(name: str, interface: Interface, inputs: Inputs, model: Path, runtime: Runtime) -> Timing:
     torch.manual_seed(0)
     with TemporaryDirectory(dir=inputs.scratch) as scratch:
-        operation = OPERATIONS[name](Inputs(inputs.scale, inputs.tofu, inputs.facts, Path(scratch)))
+        operation = OPERATIONS[name](replace(inputs, scratch=Path(scratch)))
         if interface == "baseline":
             loading, stock = _timed(lambda: Stock(model, runtime))
             return Timing(*_timed(lambda: operation.stock(stock)), _peak_bytes(runtime, resource.RUSAGE_SELF), loading)
+        if interface == "vllm":
+            with closing(Vllm(model, runtime)) as server:
+                return Timing(*_timed(lambda: operation.stock(server)), None)
         if interface == "engine":
             with deterministic():
                 arithmetic = _count_arithmetic((loaded := load_model(model, runtime)).network)

@@ -7,7 +7,7 @@ position, so the batch and the drafts change what it picks only by rounding.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -19,17 +19,16 @@ from sdu.engine.chat import Tokens
 from sdu.engine.drafts import LONGEST_MATCH, NOTHING, guess
 from sdu.engine.model import Model
 from sdu.engine.pool import Pool
-from sdu.engine.tree import Indices, Tree, consecutive, pack, spread
+from sdu.engine.tree import Indices, Tree, spread
 from sdu.errors import SduError
 
 Sample = tuple[Tokens, int]  # a prompt, and which of its samples this is
 Hints = Mapping[Tokens, Tokens]  # by prompt, a likely output. It makes the real one come sooner.
 
 _HINT_LEAD = 8  # tokens of its prompt, which a hint is trusted for at first
-_SAMPLES_PER_BRANCH = 8  # at a guess, for a prompt that is yet to join. Branches beyond the budget have to wait.
-_MOST_JOINING = 2**12  # branches
 _SHORT_TOKENS = 512
-_LEAST_REFILL = 1 / 8  # of the batch. Each refill costs a pass.
+# A branch starts if all could then grow by this much. Most answers are shorter, so few have to be read twice.
+_GROWTH_TOKENS = 80
 
 
 @dataclass(frozen=True)
@@ -63,31 +62,54 @@ def decode(
 
 
 class _Batch:
-    """The live branches, oldest first. Those beyond the budget wait, and prompts join as others end."""
+    """The live branches, oldest first. As many run as the pool holds, and prompts join as others end.
+
+    When the pool is full, the youngest give up their slots and wait. Their texts are read again later.
+    """
 
     def __init__(self, models: Sequence[Model], prompts: Sequence[Tokens], decoder: Decoder, hints: Hints) -> None:
         self._models, self._prompts, self._decoder = models, prompts, decoder
-        self._pool, self._budget = Pool(), models[0].budget
         self._limits = np.array([len(prompt) + decoder.max_new_tokens for prompt in prompts], dtype=np.int64)
+        self._pool, self._budget = Pool(), models[0].budget
+        self._pass_tokens = self._budget.scoring_tokens()
+        self._capacity = self._budget.pool_tokens(len(models), int(self._limits.max()))
         self._hints = _table([(*p[-_HINT_LEAD:], *hints[p]) if p in hints else () for p in prompts])
         # By sample, from the first that is live.
         self._numbers, self._first_sample = np.empty((0, decoder.max_new_tokens)), 0
         none = np.zeros(0, dtype=np.int64)
-        # By branch. The models have read all of its text but the last token.
-        self._origins, self._lengths, self._texts, self._paths = none, none, none[:, None], none[:, None]
+        # By branch. The pool has the first `known` tokens of its text, and never the last.
+        self._origins, self._lengths, self._known = none, none, none
+        self._texts, self._paths = none[:, None], none[:, None]
         # By live sample, in the order of their branches.
         self._samples, self._branches = none, none
 
     def run(self) -> Iterator[tuple[Sample, Tokens]]:
         """Yields each sample as it ends, without its stop token."""
-        fitting, joined = self._budget.decoding(len(self._models)), 0
-        branches_each = math.ceil(self._decoder.samples / _SAMPLES_PER_BRANCH)
-        while (live := len(self._origins)) or joined < len(self._prompts):
-            waiting = np.repeat(self._limits[joined : joined + max(1, _MOST_JOINING // branches_each)], branches_each)
-            size = fitting(self._limits[self._origins], waiting)
-            if size - live >= max(1, min(size * _LEAST_REFILL, len(waiting))):
-                self._join(range(joined, joined := joined + math.ceil((size - live) / branches_each)))
-            yield from self._advance(min(size, len(self._origins)))
+        joined = 0
+        while len(self._origins) or joined < len(self._prompts):
+            starts, spare = self._plan()
+            if joining := min(math.ceil(spare / self._decoder.samples), len(self._prompts) - joined):
+                self._join(range(joined, joined := joined + joining))
+                starts, _ = self._plan()
+            yield from self._advance(starts)
+
+    def _plan(self) -> tuple[Indices, int]:
+        """Where the next pass starts to read each branch that runs, and how many more branches would fit."""
+        front = slice(self._pass_tokens)
+        texts, lengths, known = self._texts[front], self._lengths[front], self._known[front]
+        common = np.zeros_like(lengths)  # with the branch before, whose slots it shares
+        is_past = np.arange(texts.shape[1]) >= np.minimum(lengths[1:], lengths[:-1])[:, None] - 1
+        common[1:] = (is_past | (texts[1:] != texts[:-1])).argmax(1)
+        starts = np.where(known > 0, known, common)
+
+        growth = np.minimum(self._limits[self._origins[front]] - lengths, _GROWTH_TOKENS)
+        now, soon = (self._budget.slots(lengths + more, common) for more in (0, growth))
+        fits = np.where(known > 0, now.cumsum(), soon.cumsum()) <= self._capacity
+        unread = lengths - starts
+        size = max(1, (fits & (unread.cumsum() - unread < self._pass_tokens)).cumprod().sum())
+        room = (self._capacity - soon.sum()) / min(self._decoder.max_new_tokens, _GROWTH_TOKENS)
+        spare = math.ceil(min(room, self._pass_tokens - unread.sum())) if size >= len(self._origins) else 0
+        return starts[:size], max(0, spare)
 
     def _join(self, origins: range) -> None:
         prompts, samples = [self._prompts[origin] for origin in origins], self._decoder.samples
@@ -97,6 +119,7 @@ class _Batch:
         self._texts[first:] = _table(prompts, width)
         self._origins = np.r_[self._origins, origins]
         self._lengths = np.r_[self._lengths, list(map(len, prompts))]
+        self._known = np.pad(self._known, growth[0])
         new = np.arange(origins.start * samples, origins.stop * samples)
         self._samples, self._branches = (
             np.r_[self._samples, new],
@@ -105,24 +128,16 @@ class _Batch:
         kept, self._first_sample = self._numbers[self._samples.min() - self._first_sample :], self._samples.min()
         self._numbers = np.vstack([kept, *(self._decoder.numbers((p, n)) for p in prompts for n in range(samples))])
 
-        unread = [branch for branch, prompt in enumerate(prompts, first) if len(prompt) > 1]
-        rows = [consecutive(prompts[branch - first][:-1]) for branch in unread]
-        trees = list(pack(rows, self._budget.scoring_tokens()))
-        self._paths = self._pool.make_room(sum(len(tree.tokens) for _, tree in trees), self._paths)
-        for indices, tree in trees:
-            in_pool = replace(tree, paths=tree.paths + self._pool.used)
-            self._paths[np.take(unread, indices), : tree.paths.shape[1]] = in_pool.paths
-            self._read(in_pool)
-
-    def _advance(self, size: int) -> Iterator[tuple[Sample, Tokens]]:
-        """One pass over the first `size` branches, each with its last token and its draft."""
-        counts = 1 + self._draft(size)
-        self._paths = self._pool.make_room(counts.sum(), self._paths)
-        texts, paths, lengths = self._texts, self._paths, self._lengths[:size]
-        rows, offsets = spread(counts)  # by node
-        depths = lengths[rows] - 1 + offsets
-        paths[rows, depths] = self._pool.used + np.arange(len(rows))
-        states = self._read(Tree(texts[rows, depths], depths, paths[:size], lengths - 1 + counts, shared=lengths - 1))
+    def _advance(self, starts: Indices) -> Iterator[tuple[Sample, Tokens]]:
+        """One pass over the branches that run. The last may be too long to be read to its end."""
+        unread = self._lengths[: len(starts)] - starts
+        size = int((unread.cumsum() <= self._pass_tokens).sum())  # of those that are read whole, and so can pick
+        counts = 1 + self._draft(size, int(unread.sum()))
+        reach = np.r_[self._lengths[:size] - 1 + counts, starts[size:] + self._pass_tokens - unread[:size].sum()]
+        states = self._read(starts, reach)
+        if not size:
+            return
+        texts, lengths = self._texts, self._lengths
 
         # Each sample picks at every node of its branch, and is taken as far as it agrees with the draft.
         moving = np.searchsorted(self._branches, size)
@@ -144,13 +159,14 @@ class _Batch:
         self._regroup(
             np.r_[self._samples[pickers[going]], self._samples[moving:]],
             np.r_[branches[going], waiting],
-            np.r_[places[going], self._lengths[waiting] - 1],
-            np.r_[tokens[going], texts[waiting, self._lengths[waiting] - 1]],
+            np.r_[places[going], lengths[waiting] - 1],
+            np.r_[tokens[going], texts[waiting, lengths[waiting] - 1]],
         )
 
-    def _draft(self, size: int) -> Indices:
-        """Writes guesses after the texts, as far as the pass has room to spare. Returns how many."""
-        room = min(self._budget.cheap_tokens // size - 1, self._budget.cheap_picks // len(self._samples), LONGEST_MATCH)
+    def _draft(self, size: int, unread: int) -> Indices:
+        """Writes guesses after the texts, and returns how many."""
+        room, cheap = ((tokens - unread) // max(1, size) for tokens in (self._pass_tokens, self._budget.cheap_tokens))
+        room = min(room, self._budget.cheap_picks // len(self._samples), LONGEST_MATCH)
         if room < 1:
             return np.zeros(size, dtype=np.int64)
         texts, lengths, origins = self._texts[:size], self._lengths[:size, None], self._origins[:size]
@@ -159,6 +175,9 @@ class _Batch:
         guesses = guess(np.c_[self._hints[origins], np.full(size, NOTHING), texts], tails, room)
         is_usable = ~np.isin(guesses, [NOTHING, *self._models[0].chat.stop_tokens])
         is_usable &= lengths + np.arange(room) < self._limits[origins, None] - 1
+        # A hint that is yet to prove itself is tried only as far as the pass has room to spare.
+        written = lengths + self._decoder.max_new_tokens - self._limits[origins, None]
+        is_usable &= np.arange(room) < np.maximum(cheap, written // 2)
         rows, offsets = spread(counts := is_usable.cumprod(1).sum(1))
         texts[rows, lengths[rows, 0] + offsets] = guesses[rows, offsets]
         return counts
@@ -170,19 +189,31 @@ class _Batch:
         self._samples, self._branches = samples[order], is_first.cumsum() - 1
         parents, places, tokens = (values[order[is_first]] for values in (parents, places, tokens))
         self._origins, self._lengths = self._origins[parents], places + 1
-        is_read = np.arange(width := self._limits[self._origins].max(initial=1)) < places[:, None]
-        self._paths = np.where(is_read, self._paths[parents, :width], 0)
-        self._texts = np.where(is_read, self._texts[parents, :width], NOTHING)
+        self._known = np.minimum(self._known[parents], places)
+        depths = np.arange(width := self._limits[self._origins].max(initial=1))
+        self._paths = np.where(depths < self._known[:, None], self._paths[parents, :width], 0)
+        self._texts = np.where(depths < places[:, None], self._texts[parents, :width], NOTHING)
         self._texts[np.arange(len(places)), places] = tokens
 
-    def _read(self, tree: Tree) -> list[Tensor]:
-        states = [model.hidden_states(tree, self._pool) for model in self._models]
-        self._pool.used += len(tree.tokens)
+    def _read(self, starts: Indices, reach: Indices) -> list[Tensor]:
+        """Each model's states at the branches' last tokens and drafts."""
+        size, (rows, offsets) = len(starts), spread(reach - starts)  # by node
+        self._paths[size:] = self._known[size:] = 0
+        paths = self._paths = self._pool.make_room(len(rows), self._paths)
+        depths = starts[rows] + offsets
+        paths[rows, depths] = self._pool.used + np.arange(len(rows))
+        for row in np.flatnonzero(self._known[:size] < starts):
+            paths[row, : starts[row]] = paths[row - 1, : starts[row]]
+        tree = Tree(self._texts[rows, depths], depths, paths[:size], reach, shared=starts)
+        picking = self._models[0].tensor(np.flatnonzero(depths >= self._lengths[rows] - 1))
+        states = [model.hidden_states(tree, self._pool).index_select(0, picking) for model in self._models]
+        self._pool.used += len(rows)
+        self._known[:size] = reach
         return states
 
     def _pick(self, states: Sequence[Tensor], nodes: Indices, numbers: NDArray[np.float64]) -> Indices:
         first, order, picked = self._models[0], np.argsort(nodes, kind="stable"), []
-        for start in range(0, len(states[0]), size := first.head_chunk):
+        for start in range(0, len(states[0]), size := min(first.head_chunk, self._budget.picking_nodes)):
             logits = [model.logits(own[start : start + size]) for model, own in zip(self._models, states, strict=True)]
             if not all(found.amax().isfinite() for found in logits):
                 raise SduError("The model's output is not finite. If it was just trained, lower the learning rate.")

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ import torch
 from sdu.engine.settings import Device
 
 _SMALLEST_WORTH_COLLECTING = 10**7  # parameters. Collecting takes longer than a tiny model's whole stage.
+# mallopt's options, and the values that glibc settles on once it has seen large blocks.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_AS_USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
+_KEEP_ALL = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_is_reusing = ContextVar("is_reusing", default=False)
 
 
 def describe(device: Device) -> str:
@@ -27,8 +33,33 @@ def release_freed_memory(parameters: float = math.inf) -> None:
     if parameters > _SMALLEST_WORTH_COLLECTING:
         gc.collect()  # a model with checkpointing or an adapter refers to itself
     torch.cuda.empty_cache()
+    _trim_heap()
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """glibc would hand back each pass's activations, and a tenth of the next pass would go to page faults."""
+    is_outermost = not _is_reusing.get()
+    before = _is_reusing.set(True)
+    _tune_heap(_KEEP_ALL)
+    try:
+        yield
+    finally:
+        _is_reusing.reset(before)
+        if is_outermost:
+            _tune_heap(_AS_USUAL)
+            _trim_heap()
+
+
+def _trim_heap() -> None:
     with suppress(AttributeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _tune_heap(options: dict[int, int]) -> None:
+    with suppress(AttributeError):
+        for option in options.items():
+            ctypes.CDLL(None).mallopt(*option)
 
 
 @contextmanager

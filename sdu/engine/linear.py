@@ -1,55 +1,84 @@
 """Matrix products on a CPU, where torch's own choice of kernel is a slow one."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-# oneDNN compiles a kernel for each new shape, which a smaller matrix does not repay.
+Product = Callable[[Tensor, Tensor], Tensor]  # of one matrix and the transpose of another
+
+# A smaller matrix repays none of this.
 _SMALLEST_WEIGHT = 2**16
-_COPIED_ROWS = 2**12
+_ROWS_IN_CACHE = 2**11
+_FEW_ROWS, _ROWS_IN_TILE = 256, 8
 # Each shape of tree leaves its kernels in these two caches, which by default grow to gigabytes.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
 
 
-def speed_up_products(network: nn.Module, dtype: torch.dtype) -> None:
-    """torch sends float32 to MKL, which leaves AVX-512 unused on AMD's CPUs, though with AVX2 it beats oneDNN.
+def _on_onednn(left: Tensor, right: Tensor) -> Tensor:
+    """torch sends float32 to MKL, which leaves AVX-512 unused on AMD's CPUs."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
-    Without AVX-512 it multiplies bfloat16 in plain loops, many times more slowly than it does float32 copies.
-    """
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if not (has_onednn if dtype == torch.float32 else torch.backends.cpu.get_cpu_capability() == "AVX2"):
-        return
+
+def _right_first(left: Tensor, right: Tensor) -> Tensor:
+    """MKL copies its second matrix into tiles. With few rows on the left, that takes longer than the product."""
+    if (rows := len(left)) > _FEW_ROWS:
+        return left @ right.T
+    columns = (pad(left, (0, 0, 0, -rows % _ROWS_IN_TILE)) if rows > _ROWS_IN_TILE else left).T
+    if len(right) <= _ROWS_IN_CACHE:
+        return (right @ columns).T[:rows]
+    return torch.cat([(part @ columns).T[:rows] for part in right.split(_ROWS_IN_CACHE)], 1)
+
+
+def _through_float32(left: Tensor, right: Tensor) -> Tensor:
+    """Without AVX-512, torch multiplies bfloat16 in plain loops."""
+    wide = left.float()
+    return torch.cat([_right_first(wide, part.float()).to(left.dtype) for part in right.split(_ROWS_IN_CACHE)], 1)
+
+
+_PRODUCTS: dict[tuple[str, torch.dtype], Product] = {
+    ("AVX2", torch.float32): _right_first,
+    ("AVX2", torch.bfloat16): _through_float32,
+    **({("AVX512", torch.float32): _on_onednn} if torch.backends.mkldnn.is_available() else {}),
+}
+
+
+def speed_up_products(network: nn.Module, dtype: torch.dtype) -> None:
+    product = _PRODUCTS.get((torch.backends.cpu.get_cpu_capability(), dtype))
     for module in network.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT:
+        if product and type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT:
             module.__class__ = _Linear
+            vars(module)["product"] = product
 
 
 class _Linear(nn.Linear):
+    product: Product
+
     def forward(self, input: Tensor) -> Tensor:
-        output = _Product.apply(input.flatten(0, -2), self.weight).unflatten(0, input.shape[:-1])
+        given = input.flatten(0, -2), self.weight
+        output = _Differentiable.apply(*given, self.product) if torch.is_grad_enabled() else self.product(*given)
+        # With a batch dimension, torch transposes on all its threads.
+        output = output.view(*input.shape[:-1], -1).contiguous()
         return output if self.bias is None else output + self.bias
 
 
-class _Product(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, product: Product) -> Tensor:
         context.save_for_backward(inputs, weight)
-        return _times_transposed(inputs, weight)
+        context.product = product
+        return product(inputs, weight)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         inputs, weight = context.saved_tensors
-        for_inputs, for_weight = context.needs_input_grad
+        for_inputs, for_weight, _ = context.needs_input_grad
         return (
-            _times_transposed(gradient, weight.T) if for_inputs else None,
-            _times_transposed(gradient.T, inputs.T) if for_weight else None,
+            context.product(gradient, weight.T) if for_inputs else None,
+            context.product(gradient.T, inputs.T) if for_weight else None,
+            None,
         )
-
-
-def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype != torch.float32:
-        return torch.cat([(left.float() @ part.float().T).to(left.dtype) for part in right.split(_COPIED_ROWS)], 1)
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")

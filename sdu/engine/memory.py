@@ -1,11 +1,9 @@
 """Sizes the pieces of work to the memory there is."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
@@ -18,14 +16,15 @@ from sdu.text import shown_bytes
 _MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
 _FEWEST_TOKENS = 64
 _MOST_POOL_TOKENS = 2**19
-# A CPU is busy with few branches, so it takes no more than could fill this, unless they are fewer than a usual batch.
-_ENOUGH_POOL_BYTES = {"cpu": 3 * 2**28, "cuda": 2**40}
-_USUAL_BRANCHES = 32
+# A CPU's pool is no larger than the cache of a usual padded batch, or else is small beside torch itself.
+_ENOUGH_TEXTS = {"cpu": 32, "cuda": _MOST_POOL_TOKENS}
+_NEGLIGIBLE_BYTES = 2**27
 # With a given size of pass, batches then depend on the free memory only where it is short.
 _POOL_TOKENS_PER_PASS_TOKEN = 64
 # Up to this many tokens, much of a pass's time goes to reading the weights and to starting kernels.
 _CHEAP_TOKENS = {"cpu": 96, "cuda": 1024}
 _CHEAP_PICKS = 2**14
+_LOGITS_TO_PICK_FROM = {"cpu": 3 * 2**21, "cuda": 2**26}  # at once. On a CPU they then stay in its cache.
 _KERNEL_START_PRODUCTS = {"cpu": 2**22, "cuda": 2**31}  # about as long as attention's dozen kernels take to start
 # The estimates below are rough, and an allocator wastes some.
 _SHARE_OF_FREE = 0.5
@@ -54,6 +53,7 @@ class Budget:
         self._layers: int = config.num_hidden_layers
         self.cheap_tokens = min(_CHEAP_TOKENS[runtime.device], runtime.micro_batch_tokens or _MOST_POOL_TOKENS)
         self.cheap_picks = _CHEAP_PICKS
+        self.picking_nodes = max(1, _LOGITS_TO_PICK_FROM[runtime.device] // vocabulary)
         self.attention_overhead = _KERNEL_START_PRODUCTS[runtime.device] // width
         # Bytes for one token.
         self._state = width * head.element_size()
@@ -81,19 +81,15 @@ class Budget:
         each = self._layers * kept + self._block + self._logits
         return self._runtime.micro_batch_tokens or self._fit(each, _MOST_TOKENS[self._runtime.device], gradient_bytes)
 
-    def decoding(self, models: int) -> Callable[[Indices, Indices], int]:
-        """From the most tokens that live and then waiting branches may reach, to how many can run at once."""
-        each = models * (self._layers + 2) * self._cached  # attention gathers a copy of one layer's
-        branches = self._runtime.micro_batch_tokens or _MOST_POOL_TOKENS
-        most = self._fit(each, min(_MOST_POOL_TOKENS, branches * _POOL_TOKENS_PER_PASS_TOKEN))
-        enough = min(most, _ENOUGH_POOL_BYTES[self._runtime.device] // each)
+    def pool_tokens(self, models: int, longest: int) -> int:
+        each = models * self._layers * self._cached
+        wanted = max(_ENOUGH_TEXTS[self._runtime.device] * longest, _NEGLIGIBLE_BYTES // each)
+        most = _POOL_TOKENS_PER_PASS_TOKEN * (self._runtime.micro_batch_tokens or _MOST_POOL_TOKENS)
+        return min(wanted, self._fit(each, min(_MOST_POOL_TOKENS, most)))
 
-        def fitting(live: Indices, waiting: Indices) -> int:
-            tokens = np.r_[live, waiting]
-            fits = (tokens.cumsum() <= most) & (np.minimum(tokens, enough // _USUAL_BRANCHES).cumsum() <= enough)
-            return max(1, min(branches, int(fits.sum())))
-
-        return fitting
+    def slots(self, lengths: Indices, shared: Indices) -> Indices:
+        """What branches take of `pool_tokens`. Attention gathers a copy of each whole path, a layer at a time."""
+        return lengths - shared + lengths // self._layers
 
     def _fit(self, bytes_per_token: int, most: int, reserved: int = 0) -> int:
         room = int((free_memory(self._runtime.device) - reserved) * _SHARE_OF_FREE / bytes_per_token)

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -180,10 +181,11 @@ class Model:
 
 
 def hash_weights(network: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for parameter in network.parameters():
-        digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    def digest(weight: Tensor) -> bytes:
+        return hashlib.sha256(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return hashlib.sha256(b"".join(threads.map(digest, network.parameters()))).hexdigest()
 
 
 def _output_of(block: nn.Module, forward: Callable[[], object]) -> Tensor:

@@ -4,33 +4,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sdu.engine.device import release_freed_memory
 from sdu.engine.tree import Indices
 
-# Moving the pool costs about as much as one step's attention, so this is enough to make it rare.
-_SPARE = 1.25
+# Closing the gaps costs about as much as one step's attention, so this much slack makes it rare.
+_SLACK = 1.125
+_GROWTH = 1.33
+_WORTH_RELEASING_BYTES = 2**21
 
 
 class Pool:
     def __init__(self) -> None:
         self.used = 0
-        self._capacity = 0
+        self._usable = self._capacity = 0
         self._layers: dict[nn.Module, Tensor] = {}
 
     def make_room(self, nodes: int, paths: Indices) -> Indices:
         """May drop the slots that none of `paths` passes through. Returns the paths, which may then have moved."""
-        if self.used + nodes <= self._capacity:
+        if self.used + nodes <= self._usable:
             return paths
-        is_live = np.zeros(self.used, dtype=bool)
         if self.used:
+            is_live = np.zeros(self.used, dtype=bool)
             is_live[paths] = True
-        live = np.flatnonzero(is_live)
-        self.used, self._capacity = len(live), int((len(live) + nodes) * _SPARE)
-        kept: Tensor | None = None
-        for layer, stored in self._layers.items():
-            kept = torch.as_tensor(live, device=stored.device) if kept is None else kept
-            self._layers[layer] = moved = stored.new_empty(self._capacity, *stored.shape[1:])
-            torch.index_select(stored, 0, kept, out=moved[: self.used])
-        return (is_live.cumsum() - 1)[paths] if self.used else paths
+            self._close_gaps(np.flatnonzero(is_live))
+            paths = (is_live.cumsum() - 1)[paths]
+        self._usable = int((self.used + nodes) * _SLACK)
+        if self._usable > self._capacity:
+            self._grow(int(self._usable * _GROWTH))
+        return paths
 
     def write(self, layer: nn.Module, states: Tensor) -> Tensor:
         """Into the slots after those used. Returns all of the layer's."""
@@ -38,3 +39,18 @@ class Pool:
             self._layers[layer] = states.new_empty(self._capacity, *states.shape[1:])
         self._layers[layer][self.used : self.used + len(states)] = states
         return self._layers[layer]
+
+    def _close_gaps(self, live: Indices) -> None:
+        self.used, settled = len(live), int((live == np.arange(len(live))).sum())
+        moving = torch.as_tensor(live[settled:], device=next(iter(self._layers.values())).device)
+        for stored in self._layers.values():
+            stored[settled : self.used] = stored.index_select(0, moving)
+
+    def _grow(self, capacity: int) -> None:
+        self._capacity = capacity
+        for layer in self._layers:
+            kept = self._layers[layer][: self.used]
+            self._layers[layer] = kept.new_empty(capacity, *kept.shape[1:])
+            self._layers[layer][: self.used] = kept
+            if kept.nbytes > _WORTH_RELEASING_BYTES:  # no later pool fits the hole that this one leaves
+                release_freed_memory(0)

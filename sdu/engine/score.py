@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sdu.engine.chat import Example
+from sdu.engine.device import reusing_freed_memory
 from sdu.engine.model import Model
 from sdu.engine.tree import Indices, pack
 from sdu.errors import SduError
@@ -22,7 +24,22 @@ Scores = NDArray[np.float64]
 
 
 def log_probs(logits: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
-    return logits.log_softmax(-1)[nodes, tokens]
+    return _LogProbs.apply(logits, nodes, tokens)
+
+
+class _LogProbs(torch.autograd.Function):
+    """Turns its one copy of the logits into their gradient. autograd would make two more."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, nodes: Tensor, tokens: Tensor) -> Tensor:
+        context.save_for_backward(whole := logits.log_softmax(-1), nodes, tokens)
+        return whole[nodes, tokens]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        whole, nodes, tokens = context.saved_tensors
+        by_node = gradient.new_zeros(len(whole)).index_add_(0, nodes, gradient)
+        return whole.exp_().mul_(-by_node[:, None]).index_put_((nodes, tokens), gradient, accumulate=True), None, None
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,7 @@ def micro_batches(
 
 
 @torch.no_grad()
+@reusing_freed_memory()
 def score(model: Model, examples: Sequence[Example], read: Readout = log_probs) -> list[Scores]:
     """For each example, what `read` finds at each token of its answer."""
     scores: dict[int, Scores] = {}

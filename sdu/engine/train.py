@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sdu.engine.chat import Example
+from sdu.engine.device import reusing_freed_memory
 from sdu.engine.model import Model
 from sdu.engine.optimizer import AdamW
 from sdu.engine.score import MicroBatch, answer_states, by_chunks, micro_batches
@@ -46,6 +47,7 @@ def choose_weights(model: Model, settings: Training, seed: int, modules: Sequenc
         model.network.get_submodule(name).weight.requires_grad_()
 
 
+@reusing_freed_memory()
 def train(
     model: Model, terms: Terms, rates: Sequence[float], weight_decay: float, after_step: AfterStep | None = None
 ) -> list[Step]:

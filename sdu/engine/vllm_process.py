@@ -19,7 +19,7 @@ from sdu.hashing import derive_seed
 _START_SECONDS, _TOKENS_PER_SECOND = 30 * 60, 50
 # Room for dozens of samples at once, and small enough that a 7B model fits a 24 GB card beside it.
 _CACHE_BYTES = 2**30
-_ENVIRONMENT = {
+VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -90,7 +90,7 @@ def generate_on_vllm(
 
 
 def _run_child(command: list[str], log_file: Path, seconds: int) -> None:
-    environment = os.environ | _ENVIRONMENT
+    environment = os.environ | VLLM_ENVIRONMENT
     with (
         log_file.open("wb") as log,
         Popen(command, stdin=PIPE, stdout=log, stderr=log, env=environment, start_new_session=True) as child,
