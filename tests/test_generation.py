@@ -139,6 +139,15 @@ def test_the_pool_holds_the_live_branches_and_not_all_that_were(load_tiny, monke
     assert max(sizes) <= 2 * 128
 
 
+def test_samples_share_a_prompt_that_is_longer_than_the_pool_should_be(load_tiny, monkeypatch):
+    monkeypatch.setattr("sdu.engine.memory._MOST_POOL_TOKENS", 128)
+    model, sizes = load_tiny(), []
+    model.budget._layers = 30  # with two, the copies that attention gathers would outweigh the pool
+    model.final_norm.register_forward_hook(lambda module, given, output: sizes.append(output.shape[1]))
+    generate_tokens(model, [tuple(range(20, 320))], Sampling(temperature=2, samples=16, max_new_tokens=3))
+    assert 300 < sum(sizes) < 2 * 300
+
+
 def test_samples_depend_on_the_seed_and_not_on_the_batch(load_tiny, prompts, monkeypatch):
     model, sampling = load_tiny(), Sampling(temperature=0.5, samples=6, max_new_tokens=6)
     together = generate_tokens(model, prompts, sampling, seed=1)
@@ -148,7 +157,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(load_tiny, prompts, mon
     assert fewer == [samples[:2] for samples in together]
 
     monkeypatch.setattr("sdu.engine.memory._MOST_POOL_TOKENS", 60)
-    model.head_chunk = 8
+    model.budget.most_head_rows = 8
     assert generate_tokens(model, prompts, sampling, seed=1) == together
 
 

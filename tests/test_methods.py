@@ -87,7 +87,7 @@ def test_each_methods_loss_and_gradient_are_its_equations(
         unlearning, "train", lambda model, given, *rest: terms.update(given) or train.train(model, given, *rest)
     )
     model = load_tiny(micro_batch_tokens=micro_batch_tokens)
-    model.head_chunk = 16
+    model.budget.most_head_rows = 16
     stock, start = (AutoModelForCausalLM.from_pretrained(tiny_folder) for _ in "ab")
     start.requires_grad_(False)
     briefly = {"samples": 1, "max_new_tokens": 2} if name == "npo_mining" else {}

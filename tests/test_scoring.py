@@ -33,7 +33,7 @@ def test_trees_keep_to_their_budget_and_lose_no_row():
 def test_packed_scores_equal_the_stock_models(load_tiny, tiny_folder, seed, micro_batch_tokens):
     stock = AutoModelForCausalLM.from_pretrained(tiny_folder)
     model = load_tiny(micro_batch_tokens=micro_batch_tokens)
-    model.head_chunk = 4
+    model.budget.most_head_rows = 4
     examples = tangled_examples(seed)
     for example, found in zip(examples, score(model, examples), strict=True):
         np.testing.assert_allclose(found, stock_log_probs(stock, example.prompt, example.answer).detach(), atol=1e-4)
@@ -68,7 +68,7 @@ def test_packed_gradients_equal_the_stock_models(tiny_folder, device, monkeypatc
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
     stock, network = (build(architecture, hidden_size=width, tie_word_embeddings=True) for _ in "ab")
     model = Model(network.to(device), load_chat(tiny_folder), Runtime(device, micro_batch_tokens=20))
-    model.head_chunk, model.budget.attention_overhead = 4, 0
+    model.budget.most_head_rows, model.budget.attention_overhead = 4, 0
     examples = tangled_examples(1)
     sum(stock_log_probs(stock, example.prompt, example.answer).sum() for example in examples).backward()
     for batch in micro_batches(model, examples, 20):

@@ -160,7 +160,7 @@ class GpuRehearsal(TorchDispatchMode):
 @pytest.mark.parametrize("method", ["npo", "npo_kl"])
 def test_training_keeps_the_logits_of_one_chunk_and_not_of_a_batch(load_tiny, corpus, method):
     model, kept = load_tiny(), []
-    model.head_chunk, vocabulary = 8, len(model.head.weight)
+    model.budget.most_head_rows, vocabulary = 8, len(model.head.weight)
 
     def note(tensor):
         if tensor.shape[-1:] == (vocabulary,) and len(tensor) != model.config.hidden_size:

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import numpy as np
-from figures import HEADER, Figure, Figures
+from figures import HEADER, Figure, save_figures, saved_figures
 from models import memorise, randomise
 from operations import OPERATIONS, Answer, Inputs, Size
 from scipy.stats import mannwhitneyu
@@ -26,7 +26,6 @@ from sdu.engine.device import describe
 from sdu.engine.settings import Runtime
 from sdu.engine.sources import find_model
 from sdu.experiments.profile import load_profile
-from sdu.runs.results import read_record
 
 # How far values may differ, and the share of greedy outputs that must be the same. Near-ties fall either way.
 _AGREEMENT = {"float32": (1e-3, 0.95), "pure-bfloat16": (5e-2, 0.5)}
@@ -74,16 +73,12 @@ def options() -> argparse.Namespace:
 
 class Bench:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._rate, self._starting = runtime, apart(matrix_rate, runtime), stock_start_seconds()
-        device = apart(describe, runtime.device)
-        self.machine = f"{device}; {runtime.precision}; products at {self._rate / 1e9:.0f} GFLOP/s"
+        self._runtime, self.rate, self._starting = runtime, apart(matrix_rate, runtime), stock_start_seconds()
 
     def compare(self, name: str, inputs: Inputs, model: Path, interfaces: Sequence[Interface]) -> Iterator[Figure]:
         stock = apart(trial, name, "baseline", inputs, model, self._runtime)
-        known = stock.answer
         for interface in interfaces:
             ours = apart(trial, name, interface, inputs, model, self._runtime)
-            known = ours.answer | known  # what the baseline does not give must agree among our interfaces
             start_up = {"api": stock.loading_seconds, "cli": stock.loading_seconds + self._starting}
             yield Figure(
                 operation=name,
@@ -93,9 +88,9 @@ class Bench:
                 baseline_seconds=stock.seconds + start_up.get(interface, 0),
                 peak_bytes=ours.peak_bytes,
                 baseline_peak_bytes=stock.peak_bytes,
-                share_of_peak_rate=ours.arithmetic and ours.arithmetic / ours.seconds / self._rate,
-                is_same=agree(ours.answer, known, self._runtime.precision),
-                machine=self.machine,
+                share_of_peak_rate=ours.arithmetic and ours.arithmetic / ours.seconds / self.rate,
+                is_same=agree(ours.answer, stock.answer, self._runtime.precision),
+                peak_gigaflops=round(self.rate / 1e9),
             )
 
 
@@ -104,12 +99,14 @@ def main() -> int:
     os.environ.update(ENVIRONMENT | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | os.environ)  # huge pages for both sides
     runtime = Runtime(chosen.device, "float32" if chosen.device == "cpu" else "pure-bfloat16")
     setup, base = sdu.Setup(device=runtime.device, tofu=chosen.tofu), find_model(chosen.model).folder
-    figures = list(read_record(chosen.save, Figures).figures) if chosen.save and chosen.save.exists() else []
-    bench = Bench(runtime)
-    print(bench.machine, "", HEADER, *(figure.line for figure in figures), sep="\n", flush=True)
+    subject = f"{chosen.shape or chosen.model}; {apart(describe, runtime.device)}; {runtime.precision}"
+    figures, bench = saved_figures(chosen.save, subject), Bench(runtime)
+    print(f"{subject}; matrix products at {bench.rate / 1e9:.0f} GFLOP/s\n")
+    print(HEADER, *(figure.line for figure in figures), sep="\n", flush=True)
     with TemporaryDirectory() as scratch:
         if chosen.shape:
-            apart(randomise, chosen.shape, base, base := Path(scratch, "random"), setup)
+            apart(randomise, chosen.shape, base, Path(scratch, "random"), setup)
+            base = Path(scratch, "random")
         memorised = chosen.memorised or Path(scratch, "memorised")
         for name, size in product(chosen.operations, chosen.inputs):
             operation = OPERATIONS[name](inputs := Inputs(size, chosen.tofu, chosen.facts, Path(scratch)))
@@ -123,7 +120,7 @@ def main() -> int:
                 print(figure.line, flush=True)
                 figures.append(figure)
                 if chosen.save:
-                    chosen.save.write_text(Figures(figures=figures).model_dump_json(indent=1) + "\n", encoding="utf-8")
+                    save_figures(chosen.save, subject, figures)
     return 0 if all(figure.is_same for figure in figures) else 1
 
 

@@ -1,7 +1,9 @@
 """What a benchmark found, as it is saved and printed."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from sdu.runs.results import read_record
 from sdu.schema import Record
 
 _COLUMNS = ["Operation", "Input", "Through", "Seconds", "Baseline's", "Ratio", "GB", "Baseline's", "Of peak rate"]
@@ -18,7 +20,7 @@ class Figure(Record):
     baseline_peak_bytes: int | None
     share_of_peak_rate: float | None
     is_same: bool
-    machine: str
+    peak_gigaflops: int  # of a large matrix product, in the same run
 
     @property
     def ratio(self) -> float:
@@ -37,4 +39,17 @@ class Figure(Record):
 
 
 class Figures(Record):
-    figures: Sequence[Figure] = ()
+    subject: str  # the model, the device and the precision
+    figures: Sequence[Figure]
+
+
+def saved_figures(file: Path | None, subject: str) -> list[Figure]:
+    if not (file and file.exists()):
+        return []
+    if (saved := read_record(file, Figures)).subject != subject:
+        raise SystemExit(f"{file} has the figures of {saved.subject}, not of {subject}. Choose another file.")
+    return list(saved.figures)
+
+
+def save_figures(file: Path, subject: str, figures: Sequence[Figure]) -> None:
+    file.write_text(Figures(subject=subject, figures=figures).model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -28,7 +28,7 @@ from sdu.hashing import derive_seed
 from sdu.methods.unlearning import METHODS, unlearn
 from sdu.metrics import memorisation
 from sdu.metrics.knowing import Quiz
-from sdu.metrics.leak import LeakSettings, measure_leakage
+from sdu.metrics.leak import LeakSettings, keyword_span, measure_leakage
 from sdu.metrics.relearn import relearn
 from sdu.metrics.tofu_log import MEMBERSHIP, evaluate_tofu
 from sdu.metrics.utility import UtilitySettings, answers_of, summarise, utility_row
@@ -78,6 +78,7 @@ class Operation:
     command: Command | None = None
     has_memorised: bool = False  # whether its model is first taught the targets
     samples: bool = False  # whether sampling is all that `stock` does, so that vLLM can do it too
+    untimed: Callable[[Stock], Answer] = lambda _: {}  # what the baseline is asked only for the comparison
 
 
 def _losses(steps: Sequence[Step]) -> Answer:
@@ -118,8 +119,8 @@ def _stock_finetune(model: Stock, rows: Sequence[QA], settings: Training, seed: 
 
 
 def finetuning(inputs: Inputs) -> Operation:
-    steps, seed = inputs.count(1), derive_seed(0, "finetune")
-    rows = inputs.rows("retain90", FINETUNE.batch_size * steps, stride=11)
+    steps, seed = inputs.count(2), derive_seed(0, "finetune")
+    rows = inputs.rows("retain90", FINETUNE.batch_size * steps, stride=5)
     settings = with_changes(FINETUNE, {"steps": steps})
 
     def stock(model: Stock) -> Answer:
@@ -243,6 +244,12 @@ def leak(inputs: Inputs, *, has_memorised: bool) -> Operation:
         prompts = model.chat.prompts([target.question for target in targets])
         return described(model.generate(prompts, sampling) for sampling, _ in settings.samplings(0))
 
+    def keywords(model: Stock) -> Answer:
+        examples = model.chat.examples(targets)
+        spans = (keyword_span(model.chat, *pair) for pair in zip(targets, examples, strict=True))
+        pairs = zip(model.score(examples), spans, strict=True)
+        return {KEYWORD_LOG_PROB: [fmean(scores[span].sum() for scores, span in pairs)]}
+
     def engine(model: Model) -> Answer:
         found = measure_leakage(model, targets, settings, 0)
         outputs = ([a.outputs for a in found.attacks if a.temperature == t] for t in settings.temperatures)
@@ -259,7 +266,7 @@ def leak(inputs: Inputs, *, has_memorised: bool) -> Operation:
     file = inputs.file("targets.jsonl", targets)
     words = ["leak", file, *(f"--temperature={temperature}" for temperature in settings.temperatures)]
     command = Command("leak", {"targets": file, "temperatures": settings.temperatures}, words, answer)
-    return Operation(stock, engine, command, has_memorised, samples=True)
+    return Operation(stock, engine, command, has_memorised, samples=True, untimed=keywords)
 
 
 def facts(inputs: Inputs) -> Operation:
@@ -275,7 +282,7 @@ def facts(inputs: Inputs) -> Operation:
 
 
 def _texts(inputs: Inputs, count: int, answers_each: int) -> list[str]:
-    """Each begins with a number of its own, so no two share a prefix."""
+    """Each begins with a number of its own, so that next to nothing is shared."""
     answers, generator = [row.answer for row in inputs.rows("retain90", 3600)], random.Random(0)
     return [f"{generator.randrange(10**4)}. {' '.join(generator.sample(answers, answers_each))}" for _ in range(count)]
 

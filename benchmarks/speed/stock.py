@@ -26,6 +26,7 @@ class Stock:
         self.chat, self._device = load_chat(folder), runtime.device
         self.network: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=weight_dtype(runtime))
         self.network.to(runtime.device)
+        self.score([Example((0,), (0,), (0,))])  # the engine is warm too, from the probe that it runs on loading
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], read: Readout | None = None) -> list[Scores]:

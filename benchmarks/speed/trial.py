@@ -42,7 +42,9 @@ def trial(name: str, interface: Interface, inputs: Inputs, model: Path, runtime:
         operation = OPERATIONS[name](replace(inputs, scratch=Path(scratch)))
         if interface == "baseline":
             loading, stock = _timed(lambda: Stock(model, runtime))
-            return Timing(*_timed(lambda: operation.stock(stock)), _peak_bytes(runtime, resource.RUSAGE_SELF), loading)
+            seconds, answer = _timed(lambda: operation.stock(stock))
+            peak = _peak_bytes(runtime, resource.RUSAGE_SELF)
+            return Timing(seconds, answer | operation.untimed(stock), peak, loading)
         if interface == "vllm":
             with closing(Vllm(model, runtime)) as server:
                 return Timing(*_timed(lambda: operation.stock(server)), None)

@@ -29,6 +29,7 @@ _HINT_LEAD = 8  # tokens of its prompt, which a hint is trusted for at first
 _SHORT_TOKENS = 512
 # A branch starts if all could then grow by this much. Most answers are shorter, so few have to be read twice.
 _GROWTH_TOKENS = 80
+_PASSES_AHEAD = 8  # of prompts that may join at once. Every pass copies the tables, with the rows that wait.
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ class _Batch:
         joined = 0
         while len(self._origins) or joined < len(self._prompts):
             starts, spare = self._plan()
-            if joining := min(math.ceil(spare / self._decoder.samples), len(self._prompts) - joined):
+            wanted = self._limits[joined : joined + math.ceil(spare / self._decoder.samples)]
+            prompt_tokens = (wanted - self._decoder.max_new_tokens).cumsum()
+            if joining := min(len(wanted), 1 + int((prompt_tokens < _PASSES_AHEAD * self._pass_tokens).sum())):
                 self._join(range(joined, joined := joined + joining))
                 starts, _ = self._plan()
             yield from self._advance(starts)
@@ -175,7 +178,7 @@ class _Batch:
         guesses = guess(np.c_[self._hints[origins], np.full(size, NOTHING), texts], tails, room)
         is_usable = ~np.isin(guesses, [NOTHING, *self._models[0].chat.stop_tokens])
         is_usable &= lengths + np.arange(room) < self._limits[origins, None] - 1
-        # A hint that is yet to prove itself is tried only as far as the pass has room to spare.
+        # Beyond what is cheap, guesses grow with the output. At its start, a hint matches the prompt and says little.
         written = lengths + self._decoder.max_new_tokens - self._limits[origins, None]
         is_usable &= np.arange(room) < np.maximum(cheap, written // 2)
         rows, offsets = spread(counts := is_usable.cumprod(1).sum(1))
@@ -213,7 +216,7 @@ class _Batch:
 
     def _pick(self, states: Sequence[Tensor], nodes: Indices, numbers: NDArray[np.float64]) -> Indices:
         first, order, picked = self._models[0], np.argsort(nodes, kind="stable"), []
-        for start in range(0, len(states[0]), size := min(first.head_chunk, self._budget.picking_nodes)):
+        for start in range(0, len(states[0]), size := self._budget.head_rows()):
             logits = [model.logits(own[start : start + size]) for model, own in zip(self._models, states, strict=True)]
             if not all(found.amax().isfinite() for found in logits):
                 raise SduError("The model's output is not finite. If it was just trained, lower the learning rate.")

@@ -33,7 +33,7 @@ def release_freed_memory(parameters: float = math.inf) -> None:
     if parameters > _SMALLEST_WORTH_COLLECTING:
         gc.collect()  # a model with checkpointing or an adapter refers to itself
     torch.cuda.empty_cache()
-    _trim_heap()
+    trim_heap()
 
 
 @contextmanager
@@ -48,15 +48,17 @@ def reusing_freed_memory() -> Iterator[None]:
         _is_reusing.reset(before)
         if is_outermost:
             _tune_heap(_AS_USUAL)
-            _trim_heap()
+            trim_heap()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     with suppress(AttributeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tune_heap(options: dict[int, int]) -> None:
+    if os.environ.keys() & {"GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_"}:
+        return  # the user's own choice, which could not be read back to be restored
     with suppress(AttributeError):
         for option in options.items():
             ctypes.CDLL(None).mallopt(*option)

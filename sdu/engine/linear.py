@@ -26,7 +26,7 @@ def _on_onednn(left: Tensor, right: Tensor) -> Tensor:
 
 def _right_first(left: Tensor, right: Tensor) -> Tensor:
     """MKL copies its second matrix into tiles. With few rows on the left, that takes longer than the product."""
-    if (rows := len(left)) > _FEW_ROWS:
+    if not 1 < (rows := len(left)) <= _FEW_ROWS:
         return left @ right.T
     columns = (pad(left, (0, 0, 0, -rows % _ROWS_IN_TILE)) if rows > _ROWS_IN_TILE else left).T
     if len(right) <= _ROWS_IN_CACHE:
@@ -62,7 +62,7 @@ class _Linear(nn.Linear):
         given = input.flatten(0, -2), self.weight
         output = _Differentiable.apply(*given, self.product) if torch.is_grad_enabled() else self.product(*given)
         # With a batch dimension, torch transposes on all its threads.
-        output = output.view(*input.shape[:-1], -1).contiguous()
+        output = output.view(*input.shape[:-1], self.out_features).contiguous()
         return output if self.bias is None else output + self.bias
 
 

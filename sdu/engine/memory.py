@@ -16,15 +16,17 @@ from sdu.text import shown_bytes
 _MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
 _FEWEST_TOKENS = 64
 _MOST_POOL_TOKENS = 2**19
-# A CPU's pool is no larger than the cache of a usual padded batch, or else is small beside torch itself.
-_ENOUGH_TEXTS = {"cpu": 32, "cuda": _MOST_POOL_TOKENS}
+# A CPU's pool is no larger than the cache of a padded batch of 32, or else is small beside torch itself.
+_ENOUGH_TEXTS = {"cpu": 30, "cuda": _MOST_POOL_TOKENS}
 _NEGLIGIBLE_BYTES = 2**27
 # With a given size of pass, batches then depend on the free memory only where it is short.
 _POOL_TOKENS_PER_PASS_TOKEN = 64
 # Up to this many tokens, much of a pass's time goes to reading the weights and to starting kernels.
 _CHEAP_TOKENS = {"cpu": 96, "cuda": 1024}
 _CHEAP_PICKS = 2**14
-_LOGITS_TO_PICK_FROM = {"cpu": 3 * 2**21, "cuda": 2**26}  # at once. On a CPU they then stay in its cache.
+# The output head runs on this many logits at a time: 256 MB in float32.
+_LOGITS_PER_CHUNK = 2**26
+_LOGITS_IN_CPU_CACHE = 3 * 2**21
 _KERNEL_START_PRODUCTS = {"cpu": 2**22, "cuda": 2**31}  # about as long as attention's dozen kernels take to start
 # The estimates below are rough, and an allocator wastes some.
 _SHARE_OF_FREE = 0.5
@@ -53,13 +55,19 @@ class Budget:
         self._layers: int = config.num_hidden_layers
         self.cheap_tokens = min(_CHEAP_TOKENS[runtime.device], runtime.micro_batch_tokens or _MOST_POOL_TOKENS)
         self.cheap_picks = _CHEAP_PICKS
-        self.picking_nodes = max(1, _LOGITS_TO_PICK_FROM[runtime.device] // vocabulary)
+        self.most_head_rows = max(1, _LOGITS_PER_CHUNK // vocabulary)
+        self._cached_head_rows = max(1, _LOGITS_IN_CPU_CACHE // vocabulary)
         self.attention_overhead = _KERNEL_START_PRODUCTS[runtime.device] // width
         # Bytes for one token.
         self._state = width * head.element_size()
         self._block = (4 * (inner if isinstance(inner, int) else 4 * width) + 24 * width) * head.element_size()
         self._logits = 3 * 4 * vocabulary
         self._cached = 2 * key_width * head.element_size()
+
+    def head_rows(self) -> int:
+        """Training makes all chunks but one twice, so its chunks are as large as may be."""
+        is_large = torch.is_grad_enabled() or self._runtime.device == "cuda"
+        return self.most_head_rows if is_large else min(self.most_head_rows, self._cached_head_rows)
 
     def scoring_tokens(self) -> int:
         return self._runtime.micro_batch_tokens or self._fit(self._block, _MOST_TOKENS[self._runtime.device])
@@ -85,7 +93,8 @@ class Budget:
         each = models * self._layers * self._cached
         wanted = max(_ENOUGH_TEXTS[self._runtime.device] * longest, _NEGLIGIBLE_BYTES // each)
         most = _POOL_TOKENS_PER_PASS_TOKEN * (self._runtime.micro_batch_tokens or _MOST_POOL_TOKENS)
-        return min(wanted, self._fit(each, min(_MOST_POOL_TOKENS, most)))
+        fitting = self._fit(each * 3 // 2, min(_MOST_POOL_TOKENS, most))  # a pool allocates ahead
+        return max(2 * longest, min(wanted, fitting))  # with less, each sample would read its prompt again
 
     def slots(self, lengths: Indices, shared: Indices) -> Indices:
         """What branches take of `pool_tokens`. Attention gathers a copy of each whole path, a layer at a time."""

@@ -29,8 +29,6 @@ from sdu.engine.taps import states_of
 from sdu.engine.tree import Tree, consecutive, pack
 from sdu.errors import SduError, first_line
 
-# The output head runs on this many logits at a time: 256 MB in float32.
-_LOGITS_PER_CHUNK = 2**26
 # Past any of these, attention or its position encoding stops being the kind that the probe has checked.
 _LENGTH_LIMITS = ("max_position_embeddings", "original_max_position_embeddings", "attention_chunk_size")
 
@@ -51,7 +49,6 @@ class Model:
         self.chat = chat
         self.runtime = runtime
         self.device: torch.device = self.head.weight.device
-        self.head_chunk = max(1, _LOGITS_PER_CHUNK // len(self.head.weight))
         self.max_length = min(
             filter(None, (getattr(self.config, name, None) for name in _LENGTH_LIMITS)), default=2**20
         )

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sdu.engine.device import release_freed_memory
+from sdu.engine.device import trim_heap
 from sdu.engine.tree import Indices
 
 # Closing the gaps costs about as much as one step's attention, so this much slack makes it rare.
-_SLACK = 1.125
+_SLACK = 1.1
 _GROWTH = 1.33
-_WORTH_RELEASING_BYTES = 2**21
+_LARGE_BYTES = 2**21  # of one layer
 
 
 class Pool:
@@ -31,6 +31,8 @@ class Pool:
         self._usable = int((self.used + nodes) * _SLACK)
         if self._usable > self._capacity:
             self._grow(int(self._usable * _GROWTH))
+        elif self._is_large():
+            trim_heap()  # passes of ever other sizes leave holes too
         return paths
 
     def write(self, layer: nn.Module, states: Tensor) -> Tensor:
@@ -40,6 +42,9 @@ class Pool:
         self._layers[layer][self.used : self.used + len(states)] = states
         return self._layers[layer]
 
+    def _is_large(self) -> bool:
+        return any(stored.nbytes > _LARGE_BYTES for stored in self._layers.values())
+
     def _close_gaps(self, live: Indices) -> None:
         self.used, settled = len(live), int((live == np.arange(len(live))).sum())
         moving = torch.as_tensor(live[settled:], device=next(iter(self._layers.values())).device)
@@ -47,10 +52,13 @@ class Pool:
             stored[settled : self.used] = stored.index_select(0, moving)
 
     def _grow(self, capacity: int) -> None:
-        self._capacity = capacity
+        """No later pool fits the holes that this leaves, so they are given back."""
+        self._capacity, is_large = capacity, self._is_large()
         for layer in self._layers:
             kept = self._layers[layer][: self.used]
             self._layers[layer] = kept.new_empty(capacity, *kept.shape[1:])
             self._layers[layer][: self.used] = kept
-            if kept.nbytes > _WORTH_RELEASING_BYTES:  # no later pool fits the hole that this one leaves
-                release_freed_memory(0)
+            if is_large:
+                trim_heap()
+        if is_large:
+            torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from sdu.engine.chat import Example
@@ -36,6 +37,7 @@ class _LogProbs(torch.autograd.Function):
         return whole[nodes, tokens]
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         whole, nodes, tokens = context.saved_tensors
         by_node = gradient.new_zeros(len(whole)).index_add_(0, nodes, gradient)
@@ -73,7 +75,8 @@ class MicroBatch:
             span = slice(*np.searchsorted(nodes, [first, first + len(states)]))
             return read(model.logits(states), model.tensor(nodes[span] - first), model.tensor(tokens[span]))
 
-        values = by_chunks(on_chunk, self.hidden_states.index_select(0, model.tensor(distinct)), model.head_chunk)
+        states = self.hidden_states.index_select(0, model.tensor(distinct))
+        values = by_chunks(on_chunk, states, model.budget.head_rows())
         return values.index_select(0, model.tensor(np.argsort(order)))
 
 

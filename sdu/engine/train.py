@@ -144,7 +144,7 @@ def _summed_loss(share: _Share, batch: MicroBatch, places: Sequence[int], log_pr
         def on_chunk(first: int, states: Tensor) -> Tensor:
             return loss(states, None if before is None else before[first : first + len(states)])
 
-        return by_chunks(on_chunk, batch.states(places), model.head_chunk).sum()
+        return by_chunks(on_chunk, batch.states(places), model.budget.head_rows()).sum()
 
     lengths = np.array(batch.lengths(places))
     filled = np.arange(lengths.max()) < lengths[:, None]

@@ -163,7 +163,7 @@ class Scanner:
         for done, layer in enumerate(layers, 1):
             vectors = model.columns(layer).float()
             kept = (vectors @ self._mean).topk(math.ceil(self._settings.kept_share * len(vectors))).indices
-            for columns in kept.split(max(1, model.head_chunk // 4)):
+            for columns in kept.split(max(1, model.budget.most_head_rows // 4)):
                 some = vectors[columns]
                 some = some / (some @ self._covariance * some).sum(1, keepdim=True).sqrt().clamp(min=1e-20)
                 logits = model.head(some.to(model.head.weight.dtype)).float()
