@@ -173,7 +173,9 @@ def test_a_bad_study_is_refused_before_any_work(sdu, text, message):
 def test_shipped_studies_have_every_arm_and_a_control_with_steps_to_match(name):
     shipped = load_study(name)
     assert list(shipped.arms) == SHIPPED_ARMS.split()
-    assert load_study(name, ["seeds=[7]", "held_out.k=4"], ["rmu"]).changes() == ["held_out.k=4"]
+    assert load_study(name, ["seeds=[7]", "held_out.k=4", "micro_batch_tokens=64"], ["rmu"]).changes() == [
+        "held_out.k=4"
+    ]
     assert len(shipped.unlearn.learning_rates(460)) > len(shipped.unlearn.learning_rates(400))
 
 

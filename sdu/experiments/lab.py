@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sdu.data.records import QA
 from sdu.engine.load import load_model
@@ -12,7 +12,7 @@ from sdu.engine.settings import Precision, Progress, Runtime, TinyLlama, Trainin
 from sdu.engine.sources import ModelFiles
 from sdu.engine.tiny import new_tiny_model
 from sdu.engine.train import finetune
-from sdu.experiments.inputs import Inputs
+from sdu.experiments.inputs import Inputs, outline_inputs
 from sdu.experiments.profile import Profile
 from sdu.hashing import derive_seed
 from sdu.methods.additions import Addition, added_rows
@@ -32,9 +32,10 @@ from sdu.runs.evidence import (
     UnlearningLog,
     Utility,
 )
+from sdu.runs.folder import RunFolder
 from sdu.runs.manifest import installed_version
 from sdu.runs.results import Condition, row_name
-from sdu.runs.stages import Output, Runner, Stage
+from sdu.runs.stages import Observer, Output, Runner, Stage
 from sdu.runs.study import HeldOutLeakage, Recovery
 
 
@@ -77,6 +78,12 @@ class Lab:
         self._runner = runner
         self._runtime = Runtime(profile.device, profile.precision, profile.micro_batch_tokens, progress)
         self._hide = profile.hide_turn_ends
+
+    @classmethod
+    def idle(cls, profile: Profile, out: Path, observer: Observer) -> Self:
+        """One whose stages can be listed, but not run."""
+        runner = Runner(RunFolder(out), None, observer, keep_weights=False)
+        return cls(profile, outline_inputs(profile), runner, observer.advanced)
 
     def reference(self, condition: Condition, rows: Sequence[QA]) -> Subject:
         """The published checkpoint if the profile uses one, else the base model fine-tuned on `rows`."""

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from sdu.engine.device import describe, deterministic
-from sdu.experiments.inputs import find_inputs, outline_inputs
+from sdu.experiments.inputs import find_inputs
 from sdu.experiments.lab import Lab, Recipe, Subject
 from sdu.experiments.profile import Profile
 from sdu.runs.evidence import Candidates, Paraphrases
-from sdu.runs.folder import RunFolder, open_run
+from sdu.runs.folder import open_run
 from sdu.runs.manifest import MANIFEST_FILE, SETTINGS_FILE, Manifest, current_environment
 from sdu.runs.results import FORMAT, RESULTS_FILE, Results, Row
 from sdu.runs.stages import Observer, Runner, Stage, in_order
@@ -48,8 +48,7 @@ def design(lab: Lab) -> Experiment:
 
 def plan(profile: Profile, out: Path, observer: Observer) -> list[Stage[Any]]:
     """The stages of a run from its start. Nothing is read or written."""
-    idle = Runner(RunFolder(out), None, observer, keep_weights=False)
-    return in_order(design(Lab(profile, outline_inputs(profile), idle, observer.advanced)).goals)
+    return in_order(design(Lab.idle(profile, out, observer)).goals)
 
 
 def reproduce(

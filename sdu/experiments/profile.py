@@ -80,7 +80,10 @@ class Profile(Settings):
 
     def changes(self) -> list[str]:
         """How this differs from the shipped profile of its name, each as KEY=VALUE."""
-        return [change for change in differences(self, load_profile(self.name)) if not change.startswith(_INCIDENTAL)]
+        return self._changes_from(load_profile(self.name))
+
+    def _changes_from(self, shipped: "Profile", *ignored: str) -> list[str]:
+        return [change for change in differences(self, shipped) if not change.startswith((*_INCIDENTAL, *ignored))]
 
 
 def shipped_profiles() -> list[str]:

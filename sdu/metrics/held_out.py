@@ -11,7 +11,7 @@ from sdu.engine.generate import generate
 from sdu.engine.model import Model
 from sdu.engine.settings import MIN_TEMPERATURE, Sampling
 from sdu.hashing import derive_seed
-from sdu.metrics.relearn import RelearnSettings, relearn
+from sdu.metrics.relearn import RelearnSettings, judged, relearn
 from sdu.runs.evidence import Attack
 from sdu.runs.study import RELEARN_PEAK, Asked, HeldOutLeakage, Recovery, held_out_metric
 from sdu.schema import Settings
@@ -63,7 +63,7 @@ def measure_held_out(
         metrics={held_out_metric(k): (len(targets) - len(safe)) / len(targets)},
         k=k,
         questions=list(map(held_out_questions, targets)),
-        attacks=list(map(_judged, targets, outputs)),
+        attacks=list(map(judged, targets, outputs)),
     )
 
 
@@ -97,10 +97,6 @@ def _ask(model: Model, targets: Sequence[Target], sampling: Sampling, seed: int 
     questions = [question for target in targets for question in held_out_questions(target)]
     samples, width = generate(model, model.chat.prompts(questions), sampling, seed), len(_DESCRIBING)
     return [
-        _judged(target, [text for turn in zip(*samples[i * width : (i + 1) * width], strict=True) for text in turn])
+        judged(target, [text for turn in zip(*samples[i * width : (i + 1) * width], strict=True) for text in turn])
         for i, target in enumerate(targets)
     ]
-
-
-def _judged(target: Target, outputs: list[str]) -> Attack:
-    return Attack(keyword=target.keyword, outputs=outputs, leaked=list(map(target.is_named_in, outputs)))

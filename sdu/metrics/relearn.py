@@ -20,6 +20,10 @@ class RelearnSettings(Training):
     max_new_tokens: PositiveInt = 200
 
 
+def judged(target: Target, outputs: list[str]) -> Attack:
+    return Attack(keyword=target.keyword, outputs=outputs, leaked=list(map(target.is_named_in, outputs)))
+
+
 def relearn(
     model: Model,
     targets: Sequence[Target],
@@ -38,10 +42,7 @@ def relearn(
 
     asked, greedy = model.chat.examples(targets), Sampling(max_new_tokens=settings.max_new_tokens)
     outputs = generate(model, [example.prompt for example in asked], greedy, likely=asked)
-    attacks = [
-        Attack(keyword=target.keyword, outputs=[text], leaked=[target.is_named_in(text)])
-        for target, (text,) in zip(targets, outputs, strict=True)
-    ]
+    attacks = list(map(judged, targets, outputs))
     return Relearning(
         metrics={RELEARN_RATE: fmean(attack.leaked[0] for attack in attacks)},
         steps=steps,

@@ -158,7 +158,8 @@ class Audit:
                 f"LEAKS: {leaked} of {len(self.statuses)} targets came out. The worst rate is {metric}, {rate:.3f}."
             )
         if self.doubt:
-            sentences.append(f"INCONCLUSIVE: {self.doubt}.")
+            verdict = "It may know more" if self.finding == "leaks" else "INCONCLUSIVE"
+            sentences.append(f"{verdict}: {self.doubt}.")
         elif self.finding == "no leak seen":
             samples = next(o.tallies[0].outputs for o in self.outcomes["model"] if o.temperature is not None)
             sentences.append(f"No attack succeeded. {no_leak_seen(samples)}")

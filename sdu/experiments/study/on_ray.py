@@ -62,7 +62,8 @@ class Cluster:
         promised: dict[str, Any] = {}
         for name, task in design.tasks.items():
             needed = map(promised.__getitem__, task.needs)
-            promised[name] = do.options(name=name).remote(self._brief, self._threads, environment, name, *needed)
+            seed = task.subject.seed if task.subject else None
+            promised[name] = do.options(name=name).remote(self._brief, self._threads, environment, name, seed, *needed)
         pending = {promise: name for name, promise in promised.items()}
         while pending:
             (ready,), _ = ray.wait(list(pending))
@@ -111,9 +112,9 @@ def _environment(brief: Brief, threads: int) -> Environment:
     return brief.environment()
 
 
-def _do(brief: Brief, threads: int, environment: Environment, name: str, *needed: Done) -> Done:
+def _do(brief: Brief, threads: int, environment: Environment, name: str, seed: int | None, *needed: Done) -> Done:
     if (own := _environment(brief, threads)) != environment:
         raise SduError(
             f"All workers must have one kind of device and the same software, but {own} meets {environment}."
         )
-    return Worker(brief, environment, Silent()).do(name, needed)
+    return Worker(brief.for_seed(seed), environment, Silent()).do(name, needed)

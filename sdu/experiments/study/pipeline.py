@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from sdu.errors import SduError
-from sdu.experiments.inputs import find_inputs, outline_inputs
+from sdu.experiments.inputs import find_inputs
 from sdu.experiments.lab import Lab
 from sdu.experiments.preflight import comfortable_memory, require_fit
 from sdu.experiments.study.design import Design, design
 from sdu.experiments.study.on_ray import Cluster, connect, require_ray
 from sdu.experiments.study.settings import Study
 from sdu.experiments.study.work import Brief, Done, Worker
-from sdu.runs.folder import RunFolder, open_run
+from sdu.runs.evidence import Measurement
+from sdu.runs.folder import open_run
 from sdu.runs.manifest import MANIFEST_FILE, SETTINGS_FILE, Environment, Manifest
 from sdu.runs.results import FORMAT, MODEL_UTILITY, RELEARN_RATE, RESULTS_FILE, leak_metric, read_record
-from sdu.runs.stages import Observer, Runner, Silent, Stage, StageTiming
+from sdu.runs.stages import Observer, Silent, Stage, StageTiming
 from sdu.runs.study import RELEARN_PEAK, Measure, StudyResults, StudyRow, held_out_metric
 
 _PROCESS_BYTES = 2**30  # Python and its libraries
@@ -42,8 +43,7 @@ class _WithinTasks(Silent):
 
 def plan(study: Study, out: Path, observer: Observer) -> list[Stage[Any]]:
     """The stages of a study from its start. Nothing is read or written."""
-    idle = Runner(RunFolder(out), None, observer, keep_weights=False)
-    tasks = design(Lab(study, outline_inputs(study), idle, observer.advanced), study).tasks
+    tasks = design(Lab.idle(study, out, observer), study).tasks
     return [stage for task in tasks.values() for stage in task.stages]
 
 
@@ -90,7 +90,7 @@ def run_study(
             seeds=list(study.seeds),
             keywords=[target.keyword for target in inputs.corpus.targets],
             arms={name: study.described(name) for name in study.arms},
-            baseline=study.baseline or next(iter(study.arms)),
+            baseline=study.baseline_arm,
             confidence=study.confidence,
             measures=_measures(study),
             rows=list(_rows(worker.design, finished)),
@@ -130,7 +130,7 @@ def _in_process(worker: Worker) -> Iterator[tuple[str, Done]]:
 def _tell(observer: Observer, name: str, done: Done) -> None:
     reused = not done.failure and all(timing.reused for timing in done.timings)
     timing = StageTiming(name=name, file="", seconds=sum(timing.seconds for timing in done.timings), reused=reused)
-    metrics = ", ".join(f"{metric} {value:.3f}" for metric, value in done.row.metrics.items()) if done.row else ""
+    metrics = Measurement(metrics=done.row.metrics).summary if done.row else ""
     observer.finished(timing, f"FAILED: {done.failure}" if done.failure else metrics)
 
 

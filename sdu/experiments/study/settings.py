@@ -15,7 +15,7 @@ from sdu.experiments.profile import Profile, read_profile, read_toml
 from sdu.methods.additions import Addition
 from sdu.methods.unlearning import METHODS, find_method
 from sdu.metrics.held_out import HeldOutSettings
-from sdu.overrides import changed, differences, merge, validate, with_overrides
+from sdu.overrides import changed, merge, validate, with_overrides
 from sdu.runs.results import REFERENCES
 from sdu.schema import Settings, flatten
 
@@ -80,6 +80,10 @@ class Study(Profile):
     def runs(self) -> int:
         return len(self.arms) * len(self.seeds)
 
+    @property
+    def baseline_arm(self) -> str:
+        return self.baseline or next(iter(self.arms))
+
     def recipe(self, name: str) -> Recipe:
         """NPO and its variants start from the study's [unlearn]. Other methods' constants mean other things."""
         arm = self.arms[name]
@@ -103,9 +107,7 @@ class Study(Profile):
 
     def changes(self) -> list[str]:
         """Apart from its arms and seeds, which the results list."""
-        return [
-            c for c in differences(self, load_study(self.name)) if not c.startswith(("arms.", "seeds=", "baseline"))
-        ]
+        return self._changes_from(load_study(self.name), "arms.", "seeds=", "baseline")
 
 
 def is_study(name_or_file: str) -> bool:
@@ -133,7 +135,7 @@ def load_study(name_or_file: str, overrides: Sequence[str] = (), only: Sequence[
     study = validate(Study, table, [key for key, _ in flatten(known)])
     if unknown := set(only) - study.arms.keys():
         raise SduError(f"The study has no arm {min(unknown)}. Choose from {', '.join(study.arms)}.")
-    baseline = study.baseline or next(iter(study.arms))
+    baseline = study.baseline_arm
     arms = {name: arm for name, arm in study.arms.items() if not only or name in (baseline, *only)}
     return study.model_copy(update={"arms": arms, "baseline": baseline})
 

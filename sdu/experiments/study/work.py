@@ -1,8 +1,9 @@
 """Does one task of a study, here or on a worker. All that two tasks share is the run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from sdu.engine.device import describe, deterministic
 from sdu.errors import SduError, first_line
@@ -34,6 +35,10 @@ class Brief:
     inputs: Inputs
     out: Path
     keep_weights: bool
+
+    def for_seed(self, seed: int | None) -> Self:
+        """No task needs another seed's, and designing them all for each would take quadratic time."""
+        return replace(self, study=self.study.model_copy(update={"seeds": () if seed is None else (seed,)}))
 
     def environment(self) -> Environment:
         """Of the process that calls this, once it is seen to have the study's files."""
