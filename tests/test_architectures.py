@@ -142,8 +142,7 @@ def test_work_is_cut_to_the_memory_there_is(load_tiny, corpus, monkeypatch):
     sizes = []
     for free in (10**10, 10**7):
         monkeypatch.setattr("sdu.engine.memory.free_memory", lambda device, free=free: free)
-        branches = model.budget.decoding(1)(np.full(4096, 16), np.full(0, 16))
-        sizes.append((model.budget.scoring_tokens(), model.budget.training_tokens(0), 16 * branches))
+        sizes.append((model.budget.scoring_tokens(), model.budget.training_tokens(0), model.budget.pool_tokens(1, 16)))
     assert all(tight < ample for ample, tight in zip(*sizes, strict=True))
 
     monkeypatch.setattr("sdu.engine.memory.free_memory", lambda device: 10**6)
