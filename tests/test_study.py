@@ -133,8 +133,8 @@ def test_stopping_at_the_first_leak_gives_what_all_the_samples_would(models, cor
     model = load_model(models["original"], Runtime())
     targets = [*corpus.targets[:19], corpus.targets[19].model_copy(update={"keyword": "Nobody Known"})]
     early = measure_held_out(model, targets, 44, 1.0, 12, seed=3)
-    judged = held_out._judged
-    monkeypatch.setattr(held_out, "_judged", lambda *given: judged(*given).model_copy(update={"leaked": [False]}))
+    judged = held_out.judged
+    monkeypatch.setattr(held_out, "judged", lambda *given: judged(*given).model_copy(update={"leaked": [False]}))
     whole = measure_held_out(model, targets, 44, 1.0, 12, seed=3)
     assert {len(attack.outputs) for attack in whole.attacks} == {44}
     assert min(len(attack.outputs) for attack in early.attacks) < 44
