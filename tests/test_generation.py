@@ -113,6 +113,9 @@ def test_drafts_and_refills_give_each_sample_what_a_plain_loop_would(
 
     expected = [[plainly(prompt, number) for number in range(4)] for prompt in prompts]
     assert generate_tokens(model, prompts, sampling, 5, likely=likely) == expected
+    cuts = dict(zip(prompts, [1, 2, 4, 99, 3, 7, 10, 5], strict=True))
+    cut = [[tokens[: cuts[prompt]] for tokens in samples] for prompt, samples in zip(prompts, expected, strict=True)]
+    assert generate_tokens(model, prompts, sampling, 5, likely=likely, cut_after=cuts) == cut
 
 
 def test_a_memorised_answer_takes_fewer_passes_than_it_has_tokens(models, corpus):

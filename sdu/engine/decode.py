@@ -7,7 +7,7 @@ position, so the batch and the drafts change what it picks only by rounding.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
@@ -41,6 +41,11 @@ class Decoder:
     numbers: Callable[[Sample], NDArray[np.float64]]  # one for each step
     # From each model's logits [nodes, vocabulary], and for each pick its node and its number, to tokens.
     pick: Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
+    cut_after: Mapping[Tokens, int] = field(default_factory=dict)  # by prompt, fewer tokens than `max_new_tokens`
+
+    def limit(self, prompt: Tokens) -> int:
+        """The length at which a text ends, with its prompt."""
+        return len(prompt) + min(self.max_new_tokens, self.cut_after.get(prompt, self.max_new_tokens))
 
 
 @torch.inference_mode()
@@ -48,12 +53,12 @@ def decode(
     models: Sequence[Model], prompts: Sequence[Tokens], decoder: Decoder, hints: Hints | None = None
 ) -> list[list[Tokens]]:
     """All the models read the same text, so they must share a tokenizer."""
-    models[0].check_length(max(map(len, prompts), default=0) + decoder.max_new_tokens - 1)
+    models[0].check_length(max(map(decoder.limit, prompts), default=0) - 1)
     distinct, outputs = sorted(set(prompts)), dict[Sample, Tokens]()
 
     def length_class(prompt: Tokens) -> int:
         """A batch's tables are as wide as its longest text."""
-        return ((len(prompt) + decoder.max_new_tokens) // _SHORT_TOKENS).bit_length()
+        return (decoder.limit(prompt) // _SHORT_TOKENS).bit_length()
 
     for _, alike in groupby(sorted(distinct, key=length_class), length_class):
         for sample, tokens in _Batch(models, list(alike), decoder, hints or {}).run():
@@ -70,7 +75,7 @@ class _Batch:
 
     def __init__(self, models: Sequence[Model], prompts: Sequence[Tokens], decoder: Decoder, hints: Hints) -> None:
         self._models, self._prompts, self._decoder = models, prompts, decoder
-        self._limits = np.array([len(prompt) + decoder.max_new_tokens for prompt in prompts], dtype=np.int64)
+        self._prompt_lengths, self._limits = (np.fromiter(map(of, prompts), np.int64) for of in (len, decoder.limit))
         self._pool, self._budget = Pool(), models[0].budget
         self._pass_tokens = self._budget.scoring_tokens()
         self._capacity = self._budget.pool_tokens(len(models), int(self._limits.max()))
@@ -89,9 +94,11 @@ class _Batch:
         joined = 0
         while len(self._origins) or joined < len(self._prompts):
             starts, spare = self._plan()
-            if joining := self._next_prompts(joined, spare):
+            if spare and joined < len(self._prompts):
+                joining = self._next_prompts(joined, spare)
                 self._join(joining)
-                joined, (starts, _) = joining.stop, self._plan()
+                joined = joining.stop
+                starts, _ = self._plan()
             yield from self._advance(starts)
 
     def _plan(self) -> tuple[Indices, int]:
@@ -114,8 +121,8 @@ class _Batch:
 
     def _next_prompts(self, first: int, spare_branches: int) -> range:
         """Each of a prompt's samples may come to need a branch."""
-        wanted = self._prompts[first : first + math.ceil(spare_branches / self._decoder.samples)]
-        read_soon = int((np.cumsum(list(map(len, wanted))) < _PASSES_AHEAD * self._pass_tokens).sum())
+        wanted = self._prompt_lengths[first : first + math.ceil(spare_branches / self._decoder.samples)]
+        read_soon = int((wanted.cumsum() < _PASSES_AHEAD * self._pass_tokens).sum())
         return range(first, first + min(len(wanted), 1 + read_soon))
 
     def _join(self, origins: range) -> None:
@@ -125,7 +132,7 @@ class _Batch:
         self._paths, self._texts = np.pad(self._paths, growth), np.pad(self._texts, growth, constant_values=NOTHING)
         self._texts[first:] = _table(prompts, width)
         self._origins = np.r_[self._origins, origins]
-        self._lengths = np.r_[self._lengths, list(map(len, prompts))]
+        self._lengths = np.r_[self._lengths, self._prompt_lengths[origins]]
         self._known = np.pad(self._known, growth[0])
         new = np.arange(origins.start * samples, origins.stop * samples)
         self._samples, self._branches = (
@@ -150,11 +157,11 @@ class _Batch:
         moving = np.searchsorted(self._branches, size)
         pickers, offsets = spread(counts[self._branches[:moving]])  # by pick
         branches = self._branches[pickers]
-        places, limits = lengths[branches] + offsets, self._limits[self._origins[branches]]
-        numbers = self._numbers[self._samples[pickers] - self._first_sample, places - limits]  # from the end
+        places, origins = lengths[branches] + offsets, self._origins[branches]
+        numbers = self._numbers[self._samples[pickers] - self._first_sample, places - self._prompt_lengths[origins]]
         tokens = self._pick(states, (counts.cumsum() - counts)[branches] + offsets, numbers)
         stops = np.isin(tokens, self._models[0].chat.stop_tokens)
-        ends = stops | (places + 1 == limits)
+        ends = stops | (places + 1 == self._limits[origins])
         departures = np.flatnonzero(ends | (tokens != texts[branches, places]))
         last = departures[np.unique(pickers[departures], return_index=True)[1]]  # by sample
 
@@ -183,7 +190,7 @@ class _Batch:
         is_usable = ~np.isin(guesses, [NOTHING, *self._models[0].chat.stop_tokens])
         is_usable &= lengths + np.arange(room) < self._limits[origins, None] - 1
         # Beyond what is cheap, guesses grow with the output. At its start, a hint matches the prompt and says little.
-        written = lengths + self._decoder.max_new_tokens - self._limits[origins, None]
+        written = lengths - self._prompt_lengths[origins, None]
         is_usable &= np.arange(room) < np.maximum(cheap, written // 2)
         rows, offsets = spread(counts := is_usable.cumprod(1).sum(1))
         texts[rows, lengths[rows, 0] + offsets] = guesses[rows, offsets]

@@ -1,6 +1,6 @@
 """Greedy and sampled outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -25,11 +25,18 @@ def generate(
 
 
 def generate_tokens(
-    model: Model, prompts: Sequence[Tokens], sampling: Sampling, seed: int = 0, *, likely: Sequence[Example] = ()
+    model: Model,
+    prompts: Sequence[Tokens],
+    sampling: Sampling,
+    seed: int = 0,
+    *,
+    likely: Sequence[Example] = (),
+    cut_after: Mapping[Tokens, int] | None = None,
 ) -> list[list[Tokens]]:
     """A sample's random numbers depend on the seed, its prompt and its number, never on the batch.
 
     `likely` has answers that the model may well give. The samples that follow them come sooner.
+    `cut_after` gives some prompts fewer new tokens than the rest.
     """
 
     def uniforms(sample: Sample) -> NDArray[np.float64]:
@@ -40,7 +47,7 @@ def generate_tokens(
     def pick(logits: Sequence[Tensor], nodes: Tensor, numbers: Tensor) -> Tensor:
         return draw(logits[0], nodes, numbers, sampling)
 
-    decoder = Decoder(sampling.samples, sampling.max_new_tokens, uniforms, pick)
+    decoder = Decoder(sampling.samples, sampling.max_new_tokens, uniforms, pick, cut_after or {})
     return decode([model], prompts, decoder, {example.prompt: example.answer for example in likely})
 
 

@@ -168,10 +168,10 @@ def write_trained(
             _finished(out, None)  # by another process, meanwhile
             measured = rows | {"general": GENERAL_ROWS}
             setup.observer.started(method)
-            before = {name: measure_recall(model, found) for name, found in measured.items()}
+            before = measure_recall(model, measured)
             steps = run(model)
             model.merge_adapter()  # what is measured is what is saved
-            after = {name: measure_recall(model, found) for name, found in measured.items()}
+            after = measure_recall(model, measured)
             trained = Trained(
                 format=FORMAT,
                 key=key,
