@@ -61,11 +61,16 @@ class PlainProgress:
             self.note(f"  {label} {done}/{total}{left and ', '}{left}")
 
     def _run_time_left(self) -> str:
-        """Each stage is taken to last as long as others of its kind did, or else as long as the average."""
-        timed = [seconds for of_kind in self._seconds.values() for seconds in of_kind]
-        if not timed or self._finished == len(self._kinds):
+        """Each stage is taken to last as long as others of its kind did, or else as the timed ones still to come.
+
+        Kinds that are over are no guide: a run opens with its longest stages, which teach the model.
+        """
+        to_come = self._kinds[self._finished :]
+        usual = {kind: fmean(seconds) for kind, seconds in self._seconds.items()}
+        if not (timed := [usual[kind] for kind in to_come if kind in usual]):
             return ""
-        current, *later = (fmean(self._seconds.get(kind, timed)) for kind in self._kinds[self._finished :])
+        average = fmean(timed)
+        current, *later = (usual.get(kind, average) for kind in to_come)
         return _time_left(max(0, current - (time.monotonic() - self._stage_start)) + sum(later) / self._at_once)
 
 
