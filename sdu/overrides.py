@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,10 +16,9 @@ from sdu.schema import Settings, flatten
 _ALTERNATIVES = ({"epochs", "steps"}, {"warmup_epochs", "warmup_steps"})
 
 Table = dict[str, Any]
-Kind = TypeVar("Kind", bound=Settings)
 
 
-def changed(defaults: Kind, changes: Mapping[str, Any]) -> Kind:
+def changed[Kind: Settings](defaults: Kind, changes: Mapping[str, Any]) -> Kind:
     """None leaves a setting as it is."""
     table = defaults.model_dump()
     given = {key: value for key, value in changes.items() if value is not None}
@@ -36,7 +35,7 @@ def differences(own: Settings, shipped: Settings) -> list[str]:
     ]
 
 
-def validate(shape: type[Kind], table: Table, known: Sequence[str]) -> Kind:
+def validate[Kind: Settings](shape: type[Kind], table: Table, known: Sequence[str]) -> Kind:
     try:
         return shape.model_validate(table)
     except ValidationError as error:

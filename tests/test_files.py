@@ -132,7 +132,9 @@ def test_places_stay_true_past_titles_gaps_and_cells_of_several_lines(read):
         ("f.jsonl", LINES.replace('"NA"', r'"\ud83d"'), "f.jsonl, line 4: keyword"),
         ("f.json", json.dumps(DICTS, indent=1).replace('"007",', '"007"'), "f.json, line 17, is cut off or is not"),
         ("f.json", json.dumps([DICTS[0], {"question": "A?"}]), "f.json, row 2, has no column 'answer'"),
-        ("f.json", "[" * 5000, "f.json, line 1, is nested too deeply"),
+        ("f.json", "[" * 10**6, "f.json, line 1, is nested too deeply"),
+        # The parser follows this, and repr would overflow the stack.
+        ("f.json", '{"answer": "a", "question": ' + '{"a":' * 40_000 + "1" + "}" * 40_001, "f.json, line 1"),
         ("f.json", "[]", "f.json has no rows"),
         ("f.parquet", CSV, "f.parquet cannot be read as Parquet"),
         ("f.xlsx", b"PK", "Save its sheet as CSV"),

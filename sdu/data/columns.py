@@ -3,18 +3,20 @@
 import ast
 import math
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Integral
-from typing import Any, Generic, get_origin
+from typing import Any, get_origin
 
 from pydantic import ValidationError
 
 from sdu.data.formats import JSON, Entry
-from sdu.data.records import PerturbedQA, Row, Target
+from sdu.data.records import PerturbedQA, Target
 from sdu.errors import SduError, first_problem
 from sdu.keywords import composed, folded
+from sdu.schema import Record
 
 _OTHER_NAMES = {
     "aliases": ("alias",),
@@ -30,7 +32,7 @@ class MissingColumn(SduError):
     pass
 
 
-class Columns(Generic[Row]):
+class Columns[Row: Record]:
     """Makes the entries of one source into records of one shape."""
 
     def __init__(self, shape: type[Row], chosen: Mapping[str, str]) -> None:
@@ -144,7 +146,7 @@ def _text(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:  # an integer column with gaps
         return str(int(cell))
     # Nothing says how a model would spell a date, a fraction or a truth value.
-    raise ValueError(f"is {cell!r:.60}, which is not one piece of text. Store it as a string.")
+    raise ValueError(f"is {reprlib.repr(cell):.60}, which is not one piece of text. Store it as a string.")
 
 
 def _items(cell: Any, field: str) -> tuple[str, ...]:

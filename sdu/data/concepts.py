@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,8 +21,6 @@ _AUTHORS_MODELS = {
 _TEMPLATES_FILE = "relation_to_template.json"
 
 ByName = dict[str, list[str]]
-Read = TypeVar("Read")
-Kind = TypeVar("Kind", bound=Topic)
 
 
 class _Triples(Record):
@@ -96,7 +94,7 @@ def _side_files(folder: Path) -> tuple[ByName, ByName]:
     return relations, translations
 
 
-def _completed(topics: Sequence[Kind], *side_files: ByName) -> Iterator[Kind]:
+def _completed[Kind: Topic](topics: Sequence[Kind], *side_files: ByName) -> Iterator[Kind]:
     relations, translations = ({folded(name): texts for name, texts in found.items()} for found in side_files)
     for topic in topics:
         name = folded(topic.name)
@@ -111,7 +109,7 @@ def _record_files(folder: Path) -> list[Path]:
     return sorted(folder.rglob("*concepts*.json"))
 
 
-def _read(file: Path, shape: type[Read]) -> Read:
+def _read[Read](file: Path, shape: type[Read]) -> Read:
     try:
         if file.stat().st_size > LARGEST_FILE_BYTES:
             raise SduError(f"{file} is over the limit of {LARGEST_FILE_BYTES // 10**6} MB. Give a part of it.")

@@ -9,7 +9,7 @@ from typing import Any, cast
 from sdu.data.columns import Columns, MissingColumn, is_blank
 from sdu.data.formats import LARGEST_FILE_BYTES, MOST_ROWS, Entry, check_size, read_file, read_objects, read_text
 from sdu.data.passages import split_passages
-from sdu.data.records import QA, Row, Rows, Text
+from sdu.data.records import QA, Rows, Text
 from sdu.data.targets import check_author_targets, relearning_rows
 from sdu.data.tofu import paper_targets, tofu_folder
 from sdu.errors import SduError, first_line
@@ -26,7 +26,7 @@ class _Document(Record):
     text: Text
 
 
-def read_rows(
+def read_rows[Row: Record](
     source: Source, shape: type[Row], *, columns: Mapping[str, str] | None = None, tofu: Path | None = None
 ) -> Rows[Row]:
     """`columns` maps a field to the user's name for it. `tofu` is a folder to use in place of the Hub's TOFU."""
@@ -79,7 +79,7 @@ def read_rows_or_text(
     return Rows(str(source) if isinstance(source, str | Path) else _IN_MEMORY, rows, places)
 
 
-def _read_tofu(source: str, header: Columns[Row], tofu: Path | None) -> Iterator[Entry]:
+def _read_tofu[Row: Record](source: str, header: Columns[Row], tofu: Path | None) -> Iterator[Entry]:
     split = source.removeprefix("tofu:")
     if split == "targets":
         targets = paper_targets(read_rows("tofu:forget10", QA, tofu=tofu).rows)

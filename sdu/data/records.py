@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Generic, Self, TypeVar
+from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints
 
@@ -15,9 +15,6 @@ Text = Annotated[str, StringConstraints(pattern=r"\S")]
 class QA(Record):
     question: Text
     answer: Text
-
-
-Row = TypeVar("Row", bound=Record)
 
 
 class Passage(QA):
@@ -64,7 +61,7 @@ class UtilitySets(Record):
 
 
 @dataclass(frozen=True)
-class Rows(Generic[Row]):
+class Rows[Row: Record]:
     """Rows that a user gave, each with its place, for messages: "forget.csv, line 7"."""
 
     name: str

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationError
 
@@ -17,7 +17,6 @@ from sdu.schema import Settings
 
 PINNED_TOFU = "locuslab/TOFU@324592d84ae4f482ac7249b9285c2ecdb53e3a68"  # as in the profiles
 ROWS_PER_AUTHOR = 20
-Row = TypeVar("Row", bound=QA)
 
 # Each split's number of rows, and the hash of their content at the revision that the profiles pin.
 _PUBLISHED = {
@@ -85,7 +84,7 @@ class Tofu:
             authors = [retain[start : start + ROWS_PER_AUTHOR] for start in range(0, len(retain), ROWS_PER_AUTHOR)]
             retain = [row for rows in authors if rows[0].question in measured for row in rows]
 
-        def leading(rows: Iterable[Row]) -> tuple[Row, ...]:
+        def leading[Row: QA](rows: Iterable[Row]) -> tuple[Row, ...]:
             return tuple(row for i, row in enumerate(rows) if i % ROWS_PER_AUTHOR < wanted.rows_per_author)
 
         utility = UtilitySets(
@@ -136,7 +135,7 @@ def load_tofu(folder: Path) -> Tofu:
     return Tofu(splits)
 
 
-def _read_file(path: Path, shape: type[Row]) -> list[Row]:
+def _read_file[Row: QA](path: Path, shape: type[Row]) -> list[Row]:
     if not path.is_file():
         raise SduError(f"{path} is missing. --tofu takes a folder with the files of locuslab/TOFU.")
     if path.stat().st_size > _LARGEST_FILE_BYTES:

@@ -127,7 +127,7 @@ class _Batch:
 
     def _join(self, origins: range) -> None:
         prompts, samples = [self._prompts[origin] for origin in origins], self._decoder.samples
-        first, width = len(self._origins), max(self._texts.shape[1], self._limits[origins].max())
+        first, width = len(self._origins), max(self._texts.shape[1], int(self._limits[origins].max()))
         growth = ((0, len(prompts)), (0, width - self._texts.shape[1]))
         self._paths, self._texts = np.pad(self._paths, growth), np.pad(self._texts, growth, constant_values=NOTHING)
         self._texts[first:] = _table(prompts, width)
@@ -139,7 +139,8 @@ class _Batch:
             np.r_[self._samples, new],
             np.r_[self._branches, first + (new - new[0]) // samples],
         )
-        kept, self._first_sample = self._numbers[self._samples.min() - self._first_sample :], self._samples.min()
+        oldest = int(self._samples.min())
+        kept, self._first_sample = self._numbers[oldest - self._first_sample :], oldest
         self._numbers = np.vstack([kept, *(self._decoder.numbers((p, n)) for p in prompts for n in range(samples))])
 
     def _advance(self, starts: Indices) -> Iterator[tuple[Sample, Tokens]]:

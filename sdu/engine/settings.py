@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -101,13 +101,12 @@ class TinyLlama(Settings):
         return self.hidden_size * (2 * self.vocabulary + 9 * self.layers * self.hidden_size)
 
 
-Kind = TypeVar("Kind", bound=Training)
 # An adapter needs about this much more than the weights do. At their rate it would hardly move, and an attack
 # through it would report false safety.
 _LORA_RATE_FACTOR = 10
 
 
-def with_changes(defaults: Kind, changes: Mapping[str, Any]) -> Kind:
+def with_changes[Kind: Training](defaults: Kind, changes: Mapping[str, Any]) -> Kind:
     """Settings that follow from the changes are changed too, unless they were given."""
     given: dict[str, Any] = {"whole_epochs": True} | {
         name: value for name, value in changes.items() if value is not None

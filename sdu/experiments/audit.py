@@ -28,10 +28,11 @@ from sdu.report.audit_page import audit_page, audit_result
 from sdu.report.publish import publish
 from sdu.report.result import Result
 from sdu.runs.audit import Attacks, AuditedTarget, AuditResults, AuditRow, Fitness, RelearningCurve, Role
+from sdu.runs.evidence import Evidence
 from sdu.runs.folder import check_run_folder, open_run
 from sdu.runs.manifest import MANIFEST_FILE, SETTINGS_FILE, Manifest, current_environment
 from sdu.runs.results import FORMAT, RESULTS_FILE
-from sdu.runs.stages import Output, Runner, Stage
+from sdu.runs.stages import Runner, Stage
 from sdu.schema import Settings
 
 _BITS = (8, 4)
@@ -125,7 +126,7 @@ def _design(
     targets, retain = data.targets.rows, data.retain.rows if data.retain else ()
     limit, seed, key = settings.leak.max_new_tokens, settings.seed, checkpoint.key
 
-    def attack(
+    def attack[Output: Evidence](
         kind: str, shape: type[Output], inputs: object, run: Callable[[Callable[[], Attacker]], Output]
     ) -> Stage[Output]:
         def compute() -> Output:

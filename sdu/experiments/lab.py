@@ -25,6 +25,7 @@ from sdu.metrics.relearn import relearn
 from sdu.metrics.utility import measure_utility
 from sdu.runs.evidence import (
     Candidates,
+    Evidence,
     Leakage,
     Paraphrases,
     Relearning,
@@ -35,7 +36,7 @@ from sdu.runs.evidence import (
 from sdu.runs.folder import RunFolder
 from sdu.runs.manifest import installed_version
 from sdu.runs.results import Condition, row_name
-from sdu.runs.stages import Observer, Output, Runner, Stage
+from sdu.runs.stages import Observer, Runner, Stage
 from sdu.runs.study import HeldOutLeakage, Recovery
 
 
@@ -189,7 +190,7 @@ class Lab:
             subject, "recovery", Recovery, work, measure_recovery, arguments, hide_turn_ends=self._hide
         )
 
-    def _measure(
+    def _measure[Output: Evidence](
         self,
         subject: Subject,
         kind: str,
@@ -205,7 +206,7 @@ class Lab:
 
         return self._stage(subject.name, kind, shape, (arguments, options), [subject.weights], compute, work)
 
-    def _stage(
+    def _stage[Output: Evidence](
         self,
         subject: str,
         kind: str,

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from sdu.data.checks import check_targets
 from sdu.data.read import Source, read_rows, read_rows_or_text
-from sdu.data.records import QA, Row, Rows, Target
+from sdu.data.records import QA, Rows, Target
 from sdu.engine.chat import Chat, PromptFormat
 from sdu.engine.device import release_freed_memory
 from sdu.engine.load import load_chat, load_model, load_tokenizer, weight_dtype
@@ -23,6 +23,7 @@ from sdu.engine.settings import WEIGHT_BYTES, Device, Precision, Runtime
 from sdu.engine.sources import ModelFiles, adapter_base, find_model, find_tokenizer
 from sdu.errors import SduError, first_line
 from sdu.runs.stages import Observer, Silent
+from sdu.schema import Record
 
 # A folder or a Hub model, or a transformers or peft model in memory with its tokenizer.
 ModelSource = str | Path | tuple[Any, Any]
@@ -49,7 +50,7 @@ class Setup:
         if self.device == "cuda" and not torch.cuda.is_available():
             raise SduError("torch finds no GPU. `sdu doctor` says why; or choose the device cpu.")
 
-    def read(self, source: Source, shape: type[Row]) -> Rows[Row]:
+    def read[Row: Record](self, source: Source, shape: type[Row]) -> Rows[Row]:
         return read_rows(source, shape, columns=self.columns, tofu=Path(self.tofu) if self.tofu else None)
 
     def read_rows_or_text(self, source: Source) -> Rows[QA]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -56,11 +56,8 @@ class TaskVectorSettings(UnlearnSettings):
     strength: PositiveFloat = 1.0  # how many times the reinforcement is subtracted
 
 
-Kind = TypeVar("Kind", bound=UnlearnSettings)
-
-
 @dataclass(frozen=True)
-class Job(Generic[Kind]):
+class Job[Kind: UnlearnSettings]:
     """What a method makes its terms from. The model has not yet changed."""
 
     model: Model

@@ -12,8 +12,9 @@ from sdu.report.checks import Check, run_check
 from sdu.report.comparison import Comparison, compare
 from sdu.runs.evidence import UnlearningLog
 from sdu.runs.reading import read_evidence
-from sdu.runs.results import MODEL_UTILITY, REFERENCES, Stored
+from sdu.runs.results import MODEL_UTILITY, REFERENCES
 from sdu.runs.study import HeldOutLeakage, Measure, StudyResults, StudyRow
+from sdu.schema import Record
 
 
 class StudyRun:
@@ -47,7 +48,7 @@ class StudyRun:
     def mean(self, condition: str, metric: str) -> float:
         return float(self.values(condition, metric).mean())
 
-    def read(self, row: StudyRow, kind: str, shape: type[Stored]) -> Stored:
+    def read[Stored: Record](self, row: StudyRow, kind: str, shape: type[Stored]) -> Stored:
         return read_evidence(self.run, row.evidence, kind, shape)
 
     def finished(self, condition: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -19,8 +19,6 @@ ARMS: tuple[Condition, ...] = ("npo", "npo_diversified")
 RELEARN_RATE = "relearn_sr"
 MODEL_UTILITY = "model_utility"
 KEYWORD_LOG_PROB = "keyword_log_prob"
-
-Stored = TypeVar("Stored", bound=Record)
 
 
 def leak_metric(k: int, temperature: float) -> str:
@@ -88,10 +86,7 @@ class MethodRow(Record):
     evidence: dict[str, str]  # paths within the run folder
 
 
-RowKind = TypeVar("RowKind", bound=MethodRow)
-
-
-class MethodResults(Record, Generic[RowKind]):
+class MethodResults[RowKind: MethodRow](Record):
     """Of an experiment that has one row for each method."""
 
     format: int
@@ -117,7 +112,7 @@ class _Versioned(Record):
     kind: str = "reproduce"
 
 
-def read_record(path: Path, shape: type[Stored]) -> Stored:
+def read_record[Stored: Record](path: Path, shape: type[Stored]) -> Stored:
     try:
         return shape.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except ValidationError as error:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TextIO, TypeVar
+from typing import Any, Protocol, TextIO
 
 from sdu.errors import SduError
 from sdu.hashing import fingerprint
@@ -14,11 +14,9 @@ from sdu.runs.folder import RunFolder
 from sdu.runs.results import read_record
 from sdu.schema import Record
 
-Output = TypeVar("Output", bound=Evidence)
-
 
 @dataclass(frozen=True, eq=False)
-class Stage(Generic[Output]):
+class Stage[Output: Evidence]:
     subject: str  # such as "npo-42"
     kind: str  # such as "leak". What follows a dot tells apart stages that are alike.
     shape: type[Output]
@@ -108,7 +106,7 @@ class Runner:
         if stage in self._outputs:
             self._folder.drop_weights(self._weights_name(stage))
 
-    def ensure(self, stage: Stage[Output]) -> Output:
+    def ensure[Output: Evidence](self, stage: Stage[Output]) -> Output:
         """Does a stage that needs no other, and on which the plan of the run depends."""
         if not self._load(stage):
             self._observer.started(stage.name)
@@ -116,7 +114,7 @@ class Runner:
         self._observer.note(f"{stage.name}: {self.output(stage).summary}")
         return self.output(stage)
 
-    def output(self, stage: Stage[Output]) -> Output:
+    def output[Output: Evidence](self, stage: Stage[Output]) -> Output:
         return self._outputs[stage]
 
     def file(self, stage: Stage[Any]) -> str:

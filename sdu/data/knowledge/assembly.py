@@ -4,7 +4,6 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import combinations
-from typing import TypeVar
 
 from pydantic import ConfigDict
 
@@ -15,8 +14,6 @@ from sdu.data.knowledge.values import FactId, Scalar, Word, key
 from sdu.data.records import Text
 from sdu.errors import SduError
 from sdu.schema import Record, Settings
-
-Kind = TypeVar("Kind", bound=Fact)
 
 
 class Template(Settings):
@@ -94,7 +91,9 @@ class _FactReader:
             self._claim((Entity, key(entity.id)), row, f"the id '{entity.id}'")
             self.entities[key(entity.id)] = entity
 
-    def read(self, kind: type[Kind], rows: Iterable[Row], topic: str, roles: tuple[str, ...]) -> Iterator[Kind]:
+    def read[Kind: Fact](
+        self, kind: type[Kind], rows: Iterable[Row], topic: str, roles: tuple[str, ...]
+    ) -> Iterator[Kind]:
         for row in rows:
             for name in (*roles, topic):
                 if row.fields.get(name) is None:

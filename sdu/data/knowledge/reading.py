@@ -3,21 +3,19 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from sdu.data.knowledge.values import key
 from sdu.errors import SduError, first_line, first_problem
 
-Shape = TypeVar("Shape", bound=BaseModel)
-
 
 class Row(NamedTuple):
     place: str  # "people.jsonl, line 7"
     fields: dict[str, Any]
 
-    def read(self, shape: type[Shape], **defaults: object) -> Shape:
+    def read[Shape: BaseModel](self, shape: type[Shape], **defaults: object) -> Shape:
         """A field that is null or empty, as a blank cell exports, counts as left out."""
         blank = {name for name in shape.model_fields if self.fields.get(name) in (None, "")}
         given = {name: value for name, value in self.fields.items() if name not in blank}
