@@ -1,17 +1,25 @@
-# docs/container.md is the manual. docker/check.sh builds this same file on a stand-in, by way of BASE_IMAGE.
+# docs/container.md is the manual. docker/check.sh builds this same file on stand-ins for these two images.
 ARG BASE_IMAGE=nvidia/cuda:13.0.3-devel-ubuntu24.04@sha256:7d56ebe2b7cd864a60dca3c8b2d0a39f8fc110417e8253e32505c3387f59119c
+ARG PYTHON_IMAGE=python:3.14.7-slim-bookworm@sha256:9ab8d9c8514b44f90cf0029dd42fdd7e9e211e639c8b995304cc04568dee900f
+FROM ${PYTHON_IMAGE} AS python
 FROM ${BASE_IMAGE}
 
-# Triton compiles a launcher as vLLM starts, which takes a C compiler and Python's headers.
+# Triton compiles a launcher as vLLM starts, which takes a C compiler. The other libraries are Python's.
 # Ubuntu withdraws each superseded version, so a pin here would soon stop the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates gcc libc6-dev python3 python3-dev python3-venv \
+        ca-certificates gcc libc6-dev libffi8 libsqlite3-0 tzdata \
     && rm -rf /var/lib/apt/lists/*
 
-# Not under /opt, which a folder of the host's, mounted at its own path, might hide.
-RUN python3 -m venv /usr/local/venv
+# The base's own Python is 3.12, and NVIDIA's images of a later Ubuntu ask for a later driver.
+COPY --from=python /usr/local/bin /usr/local/bin
+COPY --from=python /usr/local/include /usr/local/include
+COPY --from=python /usr/local/lib /usr/local/lib
+
+# That image ships no bytecode.
+# The environment is not under /opt, which a folder of the host's, mounted at its own path, might hide.
+RUN ldconfig && python3 -m compileall -q /usr/local/lib/python3.* && python3 -m venv /usr/local/venv
 ENV PATH=/usr/local/venv/bin:$PATH
 
 # rouge-score has no wheel. The locked setuptools goes in first to build it, or pip would fetch an unhashed one.

@@ -29,6 +29,6 @@ if [[ -z $obstacle ]]; then
 fi
 
 echo "Running in $venv, because $obstacle" >&2
-# vLLM is several gigabytes, and is used only on a GPU.
-if driver_fits "$driver"; then install_sdu vllm; else install_sdu; fi
+# vLLM is several gigabytes, and is used only on a GPU. Without it, the engine paraphrases.
+if driver_fits "$driver" && [[ $release == "$project_release" ]]; then install_sdu vllm; else install_sdu; fi
 exec "$venv/bin/sdu" reproduce "$@"

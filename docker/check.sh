@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Builds the real Dockerfile on a stand-in for the CUDA base, and tests the image. It needs no Docker engine or GPU.
+# Builds the real Dockerfile on stand-ins for its two base images, and tests the image. It needs no Docker engine or GPU.
 # Run it as root, with buildah, debootstrap and micromamba installed. Arguments go to `buildah build`.
 # pip in the build is given PIP_CERT and PIP_INDEX_URL, and debootstrap DEBIAN_MIRROR, if they are set.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-base=localhost/sdu-stand-in image=localhost/sdu stranger=54321:54321
+base=localhost/sdu-stand-in python=localhost/sdu-python image=localhost/sdu stranger=54321:54321
 
 step() { echo "== [$SECONDS s] $*"; }
 fail() {
@@ -24,22 +24,29 @@ clean_up() {
 }
 trap clean_up EXIT
 
-# Debian 12's own Python is 3.11. So the release that Ubuntu 24.04 has, with the same pip, comes first on the PATH.
 make_base() {
   local tree=$scratch/base
   debootstrap --variant=minbase bookworm "$tree" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} | tail -n 1
-  micromamba create --quiet --yes --always-copy --prefix "$tree/opt/python" --relocate-prefix /opt/python \
-    --override-channels --channel conda-forge python=3.12.3
-  ln -s /opt/python/bin/python3 "$tree/usr/local/bin/python3"
-  chroot "$tree" /opt/python/bin/python3 -m compileall -qf /opt/python/lib/python3.12
   buildah from --name $container scratch
   buildah add $container "$tree" /
   buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin $container
   buildah commit --quiet --rm $container $base
 }
 
+# Like the real one, it has Python in /usr/local, and no bytecode.
+make_python() {
+  local tree=$scratch/python
+  micromamba create --quiet --yes --always-copy --prefix "$tree" --relocate-prefix /usr/local \
+    --override-channels --channel conda-forge "python=$(<"$root/.python-version")"
+  find "$tree" -name '*.pyc' -delete
+  buildah from --name $container scratch
+  buildah add $container "$tree" /usr/local
+  buildah commit --quiet --rm $container $python
+}
+
 # Mounted for the build alone, so that the image keeps nothing of this machine.
-build_options=(--isolation chroot --pull-never --layers --force-rm --build-arg "BASE_IMAGE=$base"
+build_options=(--isolation chroot --pull-never --layers --force-rm
+  --build-arg "BASE_IMAGE=$base" --build-arg "PYTHON_IMAGE=$python"
   --volume "$scratch/pip.conf:/etc/pip.conf:ro" ${PIP_CERT:+--volume "$PIP_CERT:/etc/pip.crt:ro"} "$@")
 printf '%s\n' '[global]' "${PIP_CERT:+cert = /etc/pip.crt}" "${PIP_INDEX_URL:+index-url = $PIP_INDEX_URL}" \
   >"$scratch/pip.conf"
@@ -79,6 +86,7 @@ passes() {
 
 step "Build $image on $base"
 buildah inspect --type image $base >/dev/null 2>&1 || make_base
+buildah inspect --type image $python >/dev/null 2>&1 || make_python
 commit=$(git -C "$root" describe --always --dirty --abbrev=40 2>/dev/null || true)
 build "$root" $image "$commit"
 tree=$(buildah mount $container) threads=OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
@@ -118,7 +126,7 @@ step "Read-only root: vLLM loads from stored bytecode, the caches are writable, 
 (exec_read_only python - <"$root/docker/probe.py") || fail "docker/probe.py failed in the image."
 
 step "A change of code and commit reinstalls no package"
-installed() { run sh -c 'stat -c %Y /usr/local/venv/lib/python3.12/site-packages/torch-*.dist-info/RECORD'; }
+installed() { run sh -c 'stat -c %Y /usr/local/venv/lib/python3.??/site-packages/torch-*.dist-info/RECORD'; }
 before=$(installed)
 mkdir "$scratch/changed"
 cp -a "$root"/{Dockerfile,.dockerignore,docker,expected_results,sdu,LICENSE,README.md,pyproject.toml} "$scratch/changed"
@@ -129,4 +137,4 @@ run python -c 'import os, sdu; assert sdu.CHANGED and os.environ["SDU_COMMIT"] =
 buildah rm $container >/dev/null
 buildah rmi $image-changed >/dev/null
 
-step "All passed. The layers are kept for the next time: buildah rmi $image $base frees them."
+step "All passed. The layers are kept for the next time: buildah rmi $image $base $python frees them."

@@ -14,7 +14,7 @@ fi
 
 # glibc 2.36 is older than the base's, so that the stand-in of docker/check.sh installs the very same wheels.
 uv pip compile pyproject.toml docker/build-requirements.txt --extra vllm --extra ray --constraints constraints.txt \
-  --python-version 3.12 --python-platform x86_64-manylinux_2_36 --no-python-downloads \
+  --python-version "$(<.python-version)" --python-platform x86_64-manylinux_2_36 --no-python-downloads \
   --only-binary :all: --no-binary rouge-score --generate-hashes \
   --custom-compile-command docker/lock.sh --output-file docker/requirements.lock --quiet "$@"
 echo "docker/requirements.lock pins $(grep -c '^[a-z0-9].*==' docker/requirements.lock) packages."

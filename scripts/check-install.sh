@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 git clone --quiet "$root" source
-"${PYTHON:-python3}" -m venv venv
+"$python" -m venv venv
 venv/bin/pip install --quiet build
 venv/bin/python -m build --outdir dist source >/dev/null # the wheel is made from the sdist, which tests both
 

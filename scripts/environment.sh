@@ -10,14 +10,29 @@ die() {
   exit 2
 }
 
+# release_of PYTHON: prints 3.14, say, or nothing if it does not start.
+release_of() {
+  "$1" -c 'import sys; print(*sys.version_info[:2], sep=".")' 2>/dev/null || true
+}
+
+# The project's release is the last that vLLM and Ray support, so it is preferred to a later one.
+project_release=$(<"$root/.python-version")
+python=${PYTHON:-python$project_release}
+[[ -n ${PYTHON:-}$(release_of "$python") ]] || python=python3
+release=$(release_of "$python")
+
 # install_sdu [EXTRA]: does nothing once it has succeeded, until the requirements change.
 install_sdu() {
-  local python=${PYTHON:-python3} stamp=$venv/installed-${1:-core} wanted
+  local stamp=$venv/installed-${1:-core} wanted
   wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
 
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-    die "sdu needs Python 3.11 or later. Install it, or name it with PYTHON=/path/to/python."
+  if [[ ${release#*.} -lt ${project_release#*.} ]]; then
+    die "sdu needs Python $project_release or later. Install it, or name it with PYTHON=/path/to/python."
+  fi
+  # venv would keep the interpreter that it finds there.
+  if [[ -e $venv/bin/python && $(release_of "$venv/bin/python") != "$release" ]]; then
+    die "$venv was made with another Python than $release. Remove it, and run this again."
   fi
   echo "Installing sdu in $venv. The first time takes a few minutes." >&2
   if ! { "$python" -m venv "$venv" &&

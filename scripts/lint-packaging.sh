@@ -13,7 +13,7 @@ lint() {
   local package=$1
   shift
   if ! command -v "$1" >/dev/null; then
-    "${PYTHON:-python3}" -m venv "$tools"
+    "$python" -m venv "$tools"
     "$tools/bin/python" -m pip install --quiet "$package" || die "cannot install $package. Put $1 on the PATH."
   fi
   "$@"

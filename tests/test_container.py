@@ -21,7 +21,8 @@ FAKES = {
     "docker": 'kind=$1; [[ $* == *--entrypoint* ]] && kind=probe; echo "$kind ${SECURITY:-}"; ' + RECORD,
     "nvidia-smi": '[[ $DRIVER ]] || { echo "NVIDIA-SMI has failed"; exit 9; }; echo "$DRIVER"; echo "$DRIVER"',
     "uname": 'echo "${MACHINE:-x86_64}"',
-    "python3": """[[ $2 == venv ]] && mkdir -p "$3/bin" && cp "$0" "$3/bin/python" && cp "${0%/*}/fake-sdu" "$3/bin/sdu"
+    "python3": """[[ $1 == -c ]] && echo "${RELEASE:-3.14}"
+        [[ $2 == venv ]] && mkdir -p "$3/bin" && cp "$0" "$3/bin/python" && cp "${0%/*}/fake-sdu" "$3/bin/sdu"
         [[ $2 == pip ]] || exit 0; kind=pip; """
     + RECORD,
     "fake-sdu": 'pwd -P >"$CALLS/folder"; kind=sdu; ' + RECORD,
@@ -51,7 +52,11 @@ def test_the_lock_satisfies_the_project():
         *entries("constraints.txt"),
         *entries("docker/build-requirements.txt"),
     ]
+    in_the_image = {"python_version": (ROOT / ".python-version").read_text().strip()}
+    assert f"=python:{in_the_image['python_version']}." in (ROOT / "Dockerfile").read_text()
     for requirement in map(Requirement, wanted):
+        if requirement.marker and not requirement.marker.evaluate(in_the_image):
+            continue
         version = locked.get(canonicalize_name(requirement.name))
         assert version and version in requirement.specifier, f"{requirement} is not locked: run docker/lock.sh"
 
@@ -69,7 +74,7 @@ class Host:
         self.folder = folder
         self.checkout, self.work, self.bin, self.calls = (folder / n for n in ("a checkout", "my work", "bin", "calls"))
         shutil.copytree(ROOT / "scripts", self.checkout / "scripts")
-        for name in ("reproduce.sh", "Dockerfile", "pyproject.toml", "constraints.txt"):
+        for name in ("reproduce.sh", "Dockerfile", "pyproject.toml", "constraints.txt", ".python-version"):
             shutil.copy(ROOT / name, self.checkout)
         for made in (self.work, self.bin, self.calls):
             made.mkdir()
@@ -136,6 +141,7 @@ def test_with_docker_and_a_gpu_it_runs_in_the_container_as_the_caller(host):
         ({"info_status": "1"}, "Docker is stopped", True),
         ({"probe_status": "125"}, "NVIDIA Container Toolkit", True),
         ({"SDU_MODE": "local"}, "SDU_MODE is local", True),
+        ({"SDU_MODE": "local", "RELEASE": "3.15"}, "SDU_MODE is local", False),
         ({}, "Docker is not installed", True),
     ],
 )
@@ -199,6 +205,19 @@ def test_an_input_is_never_created_or_mounted_twice(host):
     assert not any(host.work.iterdir())
 
 
+def test_the_projects_python_is_preferred_and_an_environment_of_another_is_left_alone(host):
+    preferred = host.bin / "python3.14"
+    preferred.write_text((host.bin / "python3").read_text().replace("RELEASE", "UNSET"))
+    preferred.chmod(0o755)
+    assert host.reproduce(SDU_MODE="local", RELEASE="3.15").returncode == 0
+    assert host.call("pip")[-1].endswith("[vllm]")
+
+    finished = host.reproduce(SDU_MODE="local", RELEASE="3.15", PYTHON="python3")
+    assert finished.returncode == 2
+    assert ".venv was made with another Python than 3.15. Remove it" in finished.stderr
+    assert (host.checkout / ".venv/bin/sdu").exists()
+
+
 def test_it_finds_the_checkout_through_links(host):
     (host.folder / "first").symlink_to("a checkout/reproduce.sh")
     (host.work / "second").symlink_to(host.folder / "first")
@@ -228,6 +247,8 @@ def test_the_image_gets_the_checkouts_own_commit(host):
         ([], {"SDU_MODE": "container", "info_status": "1"}, "Docker is not usable"),
         ([], {"build_status": "1"}, "did not build"),
         ([], {"SDU_MODE": "local", "pip_status": "1"}, "installation failed"),
+        ([], {"SDU_MODE": "local", "RELEASE": "3.9"}, "needs Python 3.14 or later"),
+        ([], {"SDU_MODE": "local", "PYTHON": "missing"}, "needs Python 3.14 or later"),
         (["--out", "../bin/uname/run"], {}, "cannot create"),
     ],
 )
