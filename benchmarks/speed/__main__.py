@@ -3,22 +3,20 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 from figures import HEADER, Figure, save_figures, saved_figures
 from models import memorise, randomise
 from operations import OPERATIONS, Answer, Inputs, Size
 from scipy.stats import mannwhitneyu
-from trial import Interface, matrix_rate, stock_start_seconds, trial
+from trial import Interface, apart, matrix_rate, stock_start_seconds, trial
 
 import sdu
 from sdu.cli import ENVIRONMENT
@@ -29,11 +27,6 @@ from sdu.experiments.profile import load_profile
 
 # How far values may differ, and the share of greedy outputs that must be the same. Near-ties fall either way.
 _AGREEMENT = {"float32": (1e-3, 0.95), "pure-bfloat16": (5e-2, 0.5)}
-
-
-def apart(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(function, *arguments, **keywords).result()
 
 
 def agree(ours: Answer, theirs: Answer, precision: str) -> bool:

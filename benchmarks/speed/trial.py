@@ -6,8 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -34,6 +36,11 @@ class Timing:
     peak_bytes: int | None  # of the process, or on CUDA of its tensors
     loading_seconds: float = 0  # of the model, which a command pays for too
     arithmetic: float | None = None  # in the model's linear layers, in floating-point operations
+
+
+def apart(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments, **keywords).result()
 
 
 def trial(name: str, interface: Interface, inputs: Inputs, model: Path, runtime: Runtime) -> Timing:
