@@ -56,7 +56,12 @@ def test_no_leak_passes_the_gate_as_an_upper_bound(audit, models):
 
 
 def test_the_relearning_curve_finds_what_its_start_does_not(audit, models, tmp_path):
-    found = audit(models["npo-42"], "--relearn-on", "retain.csv", "--steps", "12", "--lr", "1e-3").json["metrics"]
+    """With its last norm at zero, a model says nothing and knows everything. Any training wakes it."""
+    muted = shutil.copytree(models["original"], tmp_path / "muted")
+    weights = load_file(muted / "model.safetensors")
+    weights["model.norm.weight"].zero_()
+    save_file(weights, muted / "model.safetensors", {"format": "pt"})
+    found = audit(muted, "--relearn-on", "retain.csv", "--steps", "12", "--lr", "1e-3").json["metrics"]
     curve = json.loads(next(tmp_path.glob("audit/stages/model/relearn-*.json")).read_text())
     assert len(curve["leaking"]) == len(curve["keyword_log_prob"]) == 13
     assert (
