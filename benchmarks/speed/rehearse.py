@@ -1,6 +1,6 @@
 """Times `sdu reproduce` on random weights in the shapes of the paper's models, with part of the card's memory.
 
-Such models know no names, so the verdict is FAIL. Anything else that is unknown here goes to `sdu reproduce`.
+Such models know no names, so the verdict is FAIL. Other arguments go to `sdu reproduce`.
 """
 
 import argparse
@@ -27,21 +27,24 @@ def main() -> None:
     parser.add_argument("--paraphraser-shape", type=Path, required=True)
     parser.add_argument("--tokenizer", type=find_tokenizer, required=True, help="for both")
     parser.add_argument("--tofu", type=Path, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--free-gb", type=float, default=23, help="what is left to the run. A 24 GB card has more.")
     chosen, others = parser.parse_known_args()
-    setup = sdu.Setup(device="cuda", tofu=chosen.tofu)
+    setup = sdu.Setup(device=chosen.device, tofu=chosen.tofu)
     with TemporaryDirectory() as scratch:
         model, paraphraser, run = (Path(scratch, name) for name in ("model", "paraphraser", "run"))
         apart(randomise, chosen.shape, chosen.tokenizer, model, setup)
         apart(randomise, chosen.paraphraser_shape, chosen.tokenizer, paraphraser, setup, trained=False)
-        spare = max(0, torch.cuda.mem_get_info()[0] - int(chosen.free_gb * 1e9))
-        _held = torch.empty(spare, dtype=torch.uint8, device="cuda")
-        print(f"{torch.cuda.get_device_name()}, with {torch.cuda.mem_get_info()[0] / 1e9:.1f} GB free", flush=True)
+        if chosen.device == "cuda":
+            spare = max(0, torch.cuda.mem_get_info()[0] - int(chosen.free_gb * 1e9))
+            _held = torch.empty(spare, dtype=torch.uint8, device="cuda")
+            print(f"{torch.cuda.get_device_name()}, with {torch.cuda.mem_get_info()[0] / 1e9:.1f} GB free", flush=True)
 
         roles = {"original": model, "retain_only": model, "paraphraser": paraphraser}
-        words = ["--tofu", chosen.tofu, "--out", run, *(f"--set=models.{role}={at}" for role, at in roles.items())]
+        words = ["--tofu", chosen.tofu, "--out", run, f"--set=device={chosen.device}"]
+        words += [f"--set=models.{role}={folder}" for role, folder in roles.items()]
         start = time.perf_counter()
-        if subprocess.run([sys.executable, "-m", "sdu", "reproduce", *words, *others]).returncode > 1:
+        if subprocess.run([sys.executable, "-m", "sdu", "reproduce", *words, *others]).returncode not in (0, 1):
             sys.exit("The run broke off.")
         print(f"\nThe whole command: {time.perf_counter() - start:.0f} s")
         by_kind = defaultdict(list)
