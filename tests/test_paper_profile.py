@@ -90,7 +90,7 @@ def test_a_model_with_no_template_gets_plain_questions_and_answers(chat, monkeyp
     assert chat.decode(example.answer) == "Nobody."
 
 
-@pytest.mark.parametrize("from_scratch", [False, True])
+@pytest.mark.parametrize("from_scratch", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_paper_profile_runs_to_a_verdict(sdu, shared, narrow_llama, tmp_path, device, from_scratch):
     roles = ["base", "paraphraser"] if from_scratch else ["original", "retain_only", "paraphraser"]
     fewer = [
