@@ -14,6 +14,10 @@ from sdu.errors import SduError, first_line
 from sdu.hashing import fingerprint
 
 _PATIENCE_SECONDS = 15
+# Users of mirrors set these to decades. The HTTP library hands them to epoll, which overflows past 2^31 ms.
+_LONGEST_WAIT_SECONDS = 2 * 10**6
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_WAIT_SECONDS)
 
 
 @dataclass(frozen=True)
