@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -171,9 +169,10 @@ def test_a_branch_is_followed_until_it_is_fetched(sdu, hub, tiny_folder, tmp_pat
 def test_a_mirrors_endless_timeouts_do_not_stop_a_download(hub, tiny_folder):
     hub.publish("me/model", tiny_folder)
     endless = dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1500000000")
-    program = "from sdu.engine.sources import find_model; print(find_model('me/model').folder)"
-    folder = subprocess.check_output([sys.executable, "-c", program], env=os.environ | hub.environment | endless)
-    assert Path(os.fsdecode(folder.strip()), "config.json").read_text() == (tiny_folder / "config.json").read_text()
+    fetch = sdu_process("fetch", "--smoke", "--set=models.paraphraser=me/model", environment=hub.environment | endless)
+    assert fetch.returncode == 0, fetch.stderr
+    (config,) = Path(hub.environment["HF_HOME"]).rglob("config.json")
+    assert config.read_text() == (tiny_folder / "config.json").read_text()
 
 
 def test_a_download_that_was_cut_off_is_finished(hub, tiny_folder):
