@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import AdamW
 from transformers import AutoModelForCausalLM
 
 from sdu.engine.chat import Example, Tokens
@@ -83,21 +84,16 @@ class Stock:
 
     def _train(self, rates: Sequence[float], steps: Iterable[Iterator[Tensor]]) -> list[float]:
         weights = list(self.network.parameters())
-        groups = [
-            {"params": [weight for weight in weights if (weight.ndim > 1) == decays], "weight_decay": 0.01 * decays}
-            for decays in (True, False)
-        ]
-        optimizer, totals = torch.optim.AdamW(groups, fused=True), []
+        optimizers = [AdamW([weight], weight_decay=0.01 * (weight.ndim > 1), fused=True) for weight in weights]
+        totals = []
         for rate, losses in zip(rates, steps, strict=False):
             total = torch.zeros((), device=self._device)
             for loss in losses:
                 loss.backward()
                 total += loss.detach()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                step_in_float32(optimizer, rate)
             totals.append(total.item())
         return totals
 
@@ -110,6 +106,17 @@ class Stock:
 
     def _padded(self, rows: Sequence[Tokens], value: int, side: str = "right") -> Tensor:
         return pad_sequence(list(map(torch.tensor, rows)), True, value, side).to(self._device)
+
+
+def step_in_float32(optimizer: AdamW, rate: float) -> None:
+    """OpenUnlearning's optimizer steps one weight at a time, and keeps float32 moments even for bfloat16 weights."""
+    (group,) = optimizer.param_groups
+    (weight,), group["lr"] = group["params"], rate
+    dtype, gradient = weight.dtype, weight.grad
+    weight.data = weight.data.float()
+    weight.grad = gradient.float()
+    optimizer.step()
+    weight.grad, weight.data = None, weight.data.to(dtype)
 
 
 def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:

@@ -80,13 +80,13 @@ def stock_start_seconds() -> float:
 
 
 def matrix_rate(runtime: Runtime) -> float:
-    """The best of several large products, by either of the libraries that a CPU has."""
+    """The best of many large products, by either of the libraries that a CPU has. A shared machine has slow spells."""
     size = 8192 if runtime.device == "cuda" else 2048
     matrix = torch.randn(size, size, dtype=weight_dtype(runtime), device=runtime.device)
     products = [lambda: matrix @ matrix.T]
     if runtime.device == "cpu" and torch.backends.mkldnn.is_available():
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
-    return 2 * size**3 / min(_timed(product)[0] for product in products * 4)
+    return 2 * size**3 / min(_timed(product)[0] for product in products * 16)
 
 
 def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
