@@ -6,10 +6,11 @@ from transformers import AutoModelForCausalLM
 
 from sdu.engine.attention import Routes
 from sdu.engine.chat import Example
+from sdu.engine.generate import generate
 from sdu.engine.load import load_chat
 from sdu.engine.model import Model
 from sdu.engine.score import micro_batches, score
-from sdu.engine.settings import Runtime
+from sdu.engine.settings import Runtime, Sampling
 from sdu.engine.tree import consecutive, pack
 
 
@@ -48,16 +49,32 @@ def test_a_long_row_among_short_ones_is_scored_exactly_and_pads_none_of_them(loa
     for example, found in list(zip(examples, score(model, examples), strict=True))[-4:]:
         np.testing.assert_allclose(found, stock_log_probs(stock, example.prompt, example.answer).detach(), atol=1e-4)
     ((_, tree),) = pack([example.context for example in examples], 4096)
-    routes = Routes(tree, None, model.tensor, overhead=0)
+    model.budget.attention_overhead = 0
+    routes = Routes(tree, None, model.tensor, model.budget)
     assert sum(part.depths.size * part.positions.shape[1] for part in routes.rectangles) < 700 * 700
 
 
-def test_padding_does_not_pile_up_on_one_node():
+def test_padding_does_not_pile_up_on_one_node(load_tiny):
     """On CUDA the backward pass would add those copies' gradients one after another."""
     rows = [consecutive([length] * length) for length in range(1, 41)]
     ((_, tree),) = pack(rows, 4096)
-    routes = Routes(tree, None, torch.as_tensor, overhead=10**9)
+    (budget := load_tiny().budget).attention_overhead = 10**9
+    routes = Routes(tree, None, torch.as_tensor, budget)
     assert (len(routes.keys), routes.keys.bincount().max()) == (40 * 40, 40)
+
+
+@pytest.mark.parametrize("keys", [1, 30])
+def test_gathering_few_keys_at_a_time_changes_no_score_or_output(load_tiny, keys):
+    model, examples = load_tiny(), tangled_examples(0, 40)
+    prompts, sampling = [e.prompt for e in examples], Sampling(temperature=1, samples=3, max_new_tokens=6)
+    scores, outputs = score(model, examples), generate(model, prompts, sampling)
+
+    model.budget.gathered_keys = lambda: keys
+    np.testing.assert_allclose(np.concatenate(score(model, examples)), np.concatenate(scores), atol=1e-5)
+    assert generate(model, prompts, sampling) == outputs
+    ((_, tree),) = pack([example.context for example in examples], 4096)
+    shapes = [part.positions.shape for part in Routes(tree, None, model.tensor, model.budget).rectangles]
+    assert all(rows == 1 or rows * length <= keys for rows, length in shapes)
 
 
 def test_hidden_turn_ends_equal_masking_them(load_tiny, tiny_folder, corpus):

@@ -1,7 +1,7 @@
 """Attention along the paths of a tree. It is the one place where the model learns of the packing."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from sdu.engine.memory import Budget
 from sdu.engine.pool import Pool
 from sdu.engine.tree import Indices, Tree, spread
 from sdu.errors import SduError
@@ -37,8 +38,7 @@ class _Rectangle:
 class Routes:
     """Where each row finds its queries and keys. Built once for a pass and read by every layer."""
 
-    def __init__(self, tree: Tree, pool: Pool | None, upload: Upload, overhead: int) -> None:
-        """`overhead` is what one more rectangle costs, in pairs of a query and a key."""
+    def __init__(self, tree: Tree, pool: Pool | None, upload: Upload, budget: Budget) -> None:
         # A row asks only for the nodes that it added; those it shares are answered in an earlier row.
         added = tree.lengths - tree.shared
         size = max(_PIECE_QUERIES, math.ceil(added.max() / _MOST_PIECES))
@@ -52,7 +52,7 @@ class Routes:
         self.windows: set[int | None] = set()  # that they asked for
         self.rectangles: list[_Rectangle] = []
         queries, keys = [], []
-        for alike in _group_alike(counts, starts + counts, overhead):
+        for alike in _group_alike(counts, starts + counts, budget):
             # Padding repeats a row's last. On CUDA, the gradients of one node's copies are added one after another.
             offsets, places = _padded_ranges(counts[alike]), _padded_ranges((starts + counts)[alike])
             paths = tree.paths[rows[alike, None], places]
@@ -83,14 +83,23 @@ def _padded_ranges(lengths: Indices) -> Indices:
     return np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
 
 
-def _group_alike(queries: Indices, keys: Indices, overhead: int) -> Iterator[Indices]:
+def _group_alike(queries: Indices, keys: Indices, budget: Budget) -> Iterator[Indices]:
     widths = queries + _GATHER_COST
     left = np.argsort(-widths * keys, kind="stable")
     while len(left):
-        padded = np.arange(1, len(left) + 1) * np.maximum.accumulate(widths[left]) * np.maximum.accumulate(keys[left])
-        size = np.flatnonzero(padded <= _MOST_PADDING * (widths * keys)[left].cumsum() + overhead)[-1] + 1
+        gathered = np.arange(1, len(left) + 1) * np.maximum.accumulate(keys[left])
+        padded, needed = gathered * np.maximum.accumulate(widths[left]), (widths * keys)[left].cumsum()
+        fits = (padded <= _MOST_PADDING * needed + budget.attention_overhead) & (gathered <= budget.gathered_keys())
+        size = np.flatnonzero(fits).max(initial=0) + 1
         yield left[:size]
         left = left[size:]
+
+
+def _gather(states: Tensor, nodes: Tensor, counts: list[int]) -> Iterable[Tensor]:
+    """A part that is copied just before it is read is still in the cache. One copy has the cheaper backward pass."""
+    if states.requires_grad:
+        return states.index_select(0, nodes).split(counts)
+    return (states.index_select(0, part) for part in nodes.split(counts))
 
 
 def _tree_attention(
@@ -117,7 +126,7 @@ def _tree_attention(
     if routes.pool is not None:
         pairs = routes.pool.write(module, pairs)
     all_queries = query[0].transpose(0, 1).flatten(1).index_select(0, routes.queries).split(routes.query_counts)
-    all_pairs = pairs.flatten(1).index_select(0, routes.keys).split(routes.key_counts)
+    all_pairs = _gather(pairs.flatten(1), routes.keys, routes.key_counts)
 
     results = []
     for rectangle, query, pairs in zip(routes.rectangles, all_queries, all_pairs, strict=True):

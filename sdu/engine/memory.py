@@ -1,5 +1,6 @@
 """Sizes the pieces of work to the memory there is."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _CHEAP_PICKS = 2**14
 # The output head runs on this many logits at a time: 256 MB in float32.
 _LOGITS_PER_CHUNK = 2**26
 _LOGITS_IN_CPU_CACHE = 3 * 2**21
+_KEY_BYTES_IN_CPU_CACHE = 2**20  # for each thread
 _KERNEL_START_PRODUCTS = {"cpu": 2**22, "cuda": 2**31}  # about as long as attention's dozen kernels take to start
 # The estimates below are rough, and an allocator wastes some.
 _SHARE_OF_FREE = 0.5
@@ -57,6 +59,7 @@ class Budget:
         self.cheap_picks = _CHEAP_PICKS
         self.most_head_rows = max(1, _LOGITS_PER_CHUNK // vocabulary)
         self._cached_head_rows = max(1, _LOGITS_IN_CPU_CACHE // vocabulary)
+        # What one more call of attention costs, in pairs of a query and a key.
         self.attention_overhead = _KERNEL_START_PRODUCTS[runtime.device] // width
         # Bytes for one token.
         self._state = width * head.element_size()
@@ -68,6 +71,12 @@ class Budget:
         """Training makes all chunks but one twice, so its chunks are as large as may be."""
         is_large = torch.is_grad_enabled() or self._runtime.device == "cuda"
         return self.most_head_rows if is_large else min(self.most_head_rows, self._cached_head_rows)
+
+    def gathered_keys(self) -> float:
+        """For one call of attention. Training keeps them all for the backward pass, so no cache would hold them."""
+        if torch.is_grad_enabled() or self._runtime.device == "cuda":
+            return math.inf
+        return torch.get_num_threads() * _KEY_BYTES_IN_CPU_CACHE // self._cached
 
     def scoring_tokens(self) -> int:
         return self._runtime.micro_batch_tokens or self._fit(self._block, _MOST_TOKENS[self._runtime.device])

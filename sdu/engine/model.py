@@ -96,7 +96,7 @@ class Model:
         With a pool, paths name its slots, and the tree's nodes take the next ones.
         """
         self.check_length(int(tree.positions.max()) + 1)
-        routes = Routes(tree, pool, self.tensor, self.budget.attention_overhead)
+        routes = Routes(tree, pool, self.tensor, self.budget)
         if block is not None:
             return _output_of(self.blocks[block], lambda: self._forward(tree, routes))[0]
         return self._forward(tree, routes)
@@ -155,7 +155,7 @@ class Model:
         if self.device.type == "cpu":
             speed_up_products(self.network, self.head.weight.dtype)
         order, tree = next(pack([consecutive(row) for row in rows], 16))
-        routes = Routes(tree, None, self.tensor, self.budget.attention_overhead)
+        routes = Routes(tree, None, self.tensor, self.budget)
         try:
             found = self.logits(self._forward(tree, routes))[self.tensor(tree.paths)]
         except (TypeError, SduError) as error:
