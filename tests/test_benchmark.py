@@ -64,3 +64,17 @@ def test_the_documented_timings_are_those_of_the_result_file(benchmark):
     for figure in Figures.model_validate_json((ROOT / "docs/measured/speed.json").read_text()).figures:
         assert figure.is_same
         assert figure.line in page
+
+
+@pytest.mark.parametrize(("file", "column"), [("speed.json", 3), ("speed-avx512.json", 4)])
+def test_the_documented_ratios_are_those_of_each_machine(benchmark, file, column):
+    from figures import Figures
+
+    figures = Figures.model_validate_json((ROOT / "docs/measured" / file).read_text()).figures
+    large = {figure.operation: figure for figure in figures if (figure.input, figure.through) == ("large", "engine")}
+    rows = [line.strip("| ").split(" | ") for line in (ROOT / "docs/speed.md").read_text().splitlines()]
+    for name in benchmark["OPERATIONS"]:
+        row = next(row for row in rows if row[0] == f"`{name}`")
+        assert large[name].is_same
+        assert row[column].startswith(f"{large[name].ratio:.1f}×")
+        assert ("missed" in row[column]) == (large[name].ratio < float(row[2].partition("×")[0]))
