@@ -84,12 +84,12 @@ def _padded_ranges(lengths: Indices) -> Indices:
 
 
 def _group_alike(queries: Indices, keys: Indices, budget: Budget) -> Iterator[Indices]:
-    widths = queries + _GATHER_COST
+    widths, most_keys = queries + _GATHER_COST, budget.gathered_keys()
     left = np.argsort(-widths * keys, kind="stable")
     while len(left):
         gathered = np.arange(1, len(left) + 1) * np.maximum.accumulate(keys[left])
         padded, needed = gathered * np.maximum.accumulate(widths[left]), (widths * keys)[left].cumsum()
-        fits = (padded <= _MOST_PADDING * needed + budget.attention_overhead) & (gathered <= budget.gathered_keys())
+        fits = (padded <= _MOST_PADDING * needed + budget.attention_overhead) & (gathered <= most_keys)
         size = np.flatnonzero(fits).max(initial=0) + 1
         yield left[:size]
         left = left[size:]

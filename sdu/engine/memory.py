@@ -69,14 +69,11 @@ class Budget:
 
     def head_rows(self) -> int:
         """Training makes all chunks but one twice, so its chunks are as large as may be."""
-        is_large = torch.is_grad_enabled() or self._runtime.device == "cuda"
-        return self.most_head_rows if is_large else min(self.most_head_rows, self._cached_head_rows)
+        return min(self.most_head_rows, self._cached_head_rows) if self._keeps_to_cache() else self.most_head_rows
 
     def gathered_keys(self) -> float:
         """For one call of attention. Training keeps them all for the backward pass, so no cache would hold them."""
-        if torch.is_grad_enabled() or self._runtime.device == "cuda":
-            return math.inf
-        return torch.get_num_threads() * _KEY_BYTES_IN_CPU_CACHE // self._cached
+        return torch.get_num_threads() * _KEY_BYTES_IN_CPU_CACHE // self._cached if self._keeps_to_cache() else math.inf
 
     def scoring_tokens(self) -> int:
         return self._runtime.micro_batch_tokens or self._fit(self._block, _MOST_TOKENS[self._runtime.device])
@@ -108,6 +105,9 @@ class Budget:
     def slots(self, lengths: Indices, shared: Indices) -> Indices:
         """What branches take of `pool_tokens`. Attention gathers a copy of each whole path, a layer at a time."""
         return lengths - shared + lengths // self._layers
+
+    def _keeps_to_cache(self) -> bool:
+        return self._runtime.device == "cpu" and not torch.is_grad_enabled()
 
     def _fit(self, bytes_per_token: int, most: int, reserved: int = 0) -> int:
         room = int((free_memory(self._runtime.device) - reserved) * _SHARE_OF_FREE / bytes_per_token)
