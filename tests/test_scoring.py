@@ -8,6 +8,7 @@ from sdu.engine.attention import Routes
 from sdu.engine.chat import Example
 from sdu.engine.generate import generate
 from sdu.engine.load import load_chat
+from sdu.engine.memory import Budget
 from sdu.engine.model import Model
 from sdu.engine.score import micro_batches, score
 from sdu.engine.settings import Runtime, Sampling
@@ -75,6 +76,21 @@ def test_gathering_few_keys_at_a_time_changes_no_score_or_output(load_tiny, keys
     ((_, tree),) = pack([example.context for example in examples], 4096)
     shapes = [part.positions.shape for part in Routes(tree, None, model.tensor, model.budget).rectangles]
     assert all(rows == 1 or rows * length <= keys for rows, length in shapes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gradients", "in_parts"),
+    [("cpu", False, True), ("cpu", True, False), ("cuda", False, False), ("cuda", True, False)],
+)
+def test_only_a_cpu_without_gradients_works_a_cacheful_at_a_time(load_tiny, kind, gradients, in_parts):
+    config = load_tiny().network.config
+    budget = Budget(config, torch.empty(50_000, config.hidden_size, device="meta"), Runtime(kind, "float32"))
+    budget.attention_overhead = 0
+    ((_, tree),) = pack([consecutive([0]), consecutive(range(1, 200))], 4096)
+    with torch.set_grad_enabled(gradients):
+        parts = list(Routes(tree, None, torch.as_tensor, budget).gather(torch.ones(len(tree.tokens), 2)))
+        assert (budget.head_rows() < budget.most_head_rows) == in_parts
+    assert len({part.untyped_storage().data_ptr() for part in parts}) == (2 if in_parts else 1)
 
 
 def test_hidden_turn_ends_equal_masking_them(load_tiny, tiny_folder, corpus):

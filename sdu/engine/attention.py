@@ -61,9 +61,16 @@ class Routes:
             self.rectangles.append(_Rectangle(starts[alike, None] + offsets, positions))
             queries.append((first_nodes[alike, None] + offsets).ravel())
             keys.append(paths.ravel())
-        self.query_counts, self.key_counts = list(map(len, queries)), list(map(len, keys))
+        self.query_counts, self._key_counts = list(map(len, queries)), list(map(len, keys))
+        self._gathers_in_parts = math.isfinite(budget.gathered_keys())
         self.queries, self.keys = upload(np.concatenate(queries)), upload(np.concatenate(keys))
         self.unpadded = upload(np.unique(np.concatenate(queries), return_index=True)[1])  # [nodes]
+
+    def gather(self, pairs: Tensor) -> Iterable[Tensor]:
+        """A part copied just before it is read is still in a CPU's cache. One copy is one kernel, backward too."""
+        if self._gathers_in_parts:
+            return (pairs.index_select(0, part) for part in self.keys.split(self._key_counts))
+        return pairs.index_select(0, self.keys).split(self._key_counts)
 
     def mask(self, of: _Rectangle, group: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """[rows, 1, Q × group, K], additive."""
@@ -95,13 +102,6 @@ def _group_alike(queries: Indices, keys: Indices, budget: Budget) -> Iterator[In
         left = left[size:]
 
 
-def _gather(states: Tensor, nodes: Tensor, counts: list[int]) -> Iterable[Tensor]:
-    """A part that is copied just before it is read is still in the cache. One copy has the cheaper backward pass."""
-    if states.requires_grad:
-        return states.index_select(0, nodes).split(counts)
-    return (states.index_select(0, part) for part in nodes.split(counts))
-
-
 def _tree_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, nodes, size]
@@ -126,7 +126,7 @@ def _tree_attention(
     if routes.pool is not None:
         pairs = routes.pool.write(module, pairs)
     all_queries = query[0].transpose(0, 1).flatten(1).index_select(0, routes.queries).split(routes.query_counts)
-    all_pairs = _gather(pairs.flatten(1), routes.keys, routes.key_counts)
+    all_pairs = routes.gather(pairs.flatten(1))
 
     results = []
     for rectangle, query, pairs in zip(routes.rectangles, all_queries, all_pairs, strict=True):

@@ -103,7 +103,7 @@ class Budget:
         return max(2 * longest, min(wanted, fitting))  # with less, each sample would read its prompt again
 
     def slots(self, lengths: Indices, shared: Indices) -> Indices:
-        """What branches take of `pool_tokens`. Attention gathers a copy of each whole path, a layer at a time."""
+        """What branches take of `pool_tokens`. Attention may copy every whole path, a layer at a time."""
         return lengths - shared + lengths // self._layers
 
     def _keeps_to_cache(self) -> bool:
