@@ -40,6 +40,7 @@ def doing(driver, prefixes):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no build for it")
 def test_ray_gives_the_numbers_of_one_process_although_the_driver_and_then_a_worker_are_killed(sdu, models, tmp_path):
     settings = [part for setting in study_of(models) for part in ("--set", setting)]
     arguments = ["study", "--smoke", "--arm", "diversified", "--arm", "mining", *settings]
