@@ -63,11 +63,13 @@ class PlainProgress:
     def _run_time_left(self) -> str:
         """Each stage is taken to last as long as others of its kind did, or else as the timed ones still to come.
 
-        Kinds that are over are no guide: a run opens with its longest stages, which teach the model.
+        A run opens with its longest stages, which teach the models, so there is no estimate until those timed
+        speak for half of what is to come.
         """
         to_come = self._kinds[self._finished :]
         usual = {kind: fmean(seconds) for kind, seconds in self._seconds.items()}
-        if not (timed := [usual[kind] for kind in to_come if kind in usual]):
+        timed = [usual[kind] for kind in to_come if kind in usual]
+        if not timed or 2 * len(timed) < len(to_come):
             return ""
         average = fmean(timed)
         current, *later = (usual.get(kind, average) for kind in to_come)
