@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,6 +103,14 @@ def test_without_a_gpu_the_run_stops_before_it_asks_the_hub(sdu, hub, tmp_path):
 def test_a_real_gpu_is_found():
     gpu = probe_gpu()
     assert 0 < gpu.free_bytes <= gpu.total_bytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has another OpenMP elsewhere")
+def test_a_commands_threads_spin_briefly(monkeypatch, tmp_path):
+    """OpenMP reads this once, as it loads, so only its own word shows that it was set in time."""
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    finished = sdu_process("doctor", "--smoke", "--out", tmp_path / "run", environment={"OMP_DISPLAY_ENV": "verbose"})
+    assert "GOMP_SPINCOUNT = '3000'" in finished.stderr
 
 
 def test_a_dry_run_lists_what_the_real_run_does(sdu, smoke, tmp_path):

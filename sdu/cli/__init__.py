@@ -19,6 +19,9 @@ ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages: without them a fifth of a CPU step goes to page faults
 }
+# After each kernel, torch's threads spin 300,000 times for the next. If other work has one of their cores, that keeps
+# the thread that they wait for from running, and a run takes ten times as long or more.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000"}
 _NOTHING_LOST = "Finished stages are kept: run the same command again to resume."
 
 app = typer.Typer(
@@ -38,7 +41,7 @@ app.add_typer(concepts.commands, name="concepts")
 
 
 def main() -> None:
-    for name, value in ENVIRONMENT.items():
+    for name, value in (ENVIRONMENT | _BRIEF_SPINNING).items():
         os.environ.setdefault(name, value)
     try:
         app(prog_name="sdu")
