@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from fake_hub import serve_hub
+from filelock import FileLock
 from helpers import no_network, sdu_process, write_csv
 from huggingface_hub import constants
 
@@ -127,10 +128,15 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def smoke(tmp_path_factory):
-    """One real smoke run, in a process that dies if it opens a connection."""
-    run = tmp_path_factory.mktemp("smoke") / "run"
-    finished = sdu_process("reproduce", "--smoke", "--keep-weights", "--out", run, prelude=no_network)
-    return run, Outcome(finished.returncode, finished.stdout, finished.stderr)
+    """One real smoke run, in a process that dies if it opens a connection. All workers share it, so only read it."""
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    run, outcome = common / "smoke", common / "smoke.json"
+    with FileLock(common / "smoke.lock"):
+        if not outcome.exists():
+            finished = sdu_process("reproduce", "--smoke", "--keep-weights", "--out", run, prelude=no_network)
+            outcome.write_text(json.dumps([finished.returncode, finished.stdout, finished.stderr]))
+    return run, Outcome(*json.loads(outcome.read_text()))
 
 
 @pytest.fixture
