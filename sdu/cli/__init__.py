@@ -21,6 +21,7 @@ ENVIRONMENT = {
 }
 # After each kernel, torch's threads spin 300,000 times for the next. If other work has one of their cores, that keeps
 # the thread that they wait for from running, and a run takes ten times as long or more.
+# It is apart from ENVIRONMENT, which the benchmark gives to its baseline too.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000"}
 _NOTHING_LOST = "Finished stages are kept: run the same command again to resume."
 
