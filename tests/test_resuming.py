@@ -5,11 +5,13 @@ import os
 import resource
 import shutil
 import signal
+from collections import defaultdict
 
 import pytest
 import torch
 from helpers import QUICK, sdu_process
 
+from sdu.engine.load import load_model
 from sdu.experiments.paper import reproduce
 from sdu.experiments.profile import load_profile
 from sdu.runs import manifest
@@ -113,6 +115,23 @@ def test_a_changed_model_folder_is_never_served_stale_output(resume, tiny_folder
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert resume(f"models.retain_only={folder}").computed == stages(["retain_only"], "leak", "utility")
+
+
+def test_models_share_a_tokenizer_only_if_their_files_are_the_same(resume, tiny_folder, tmp_path, monkeypatch):
+    plain = shutil.copytree(tiny_folder, tmp_path / "plain")
+    (plain / "chat_template.jinja").unlink()
+    chats = defaultdict(set)
+
+    def load_and_note(folder, runtime, chat):
+        chats[folder].add(chat)
+        return load_model(folder, runtime, chat)
+
+    monkeypatch.setattr("sdu.experiments.lab.load_model", load_and_note)
+    resume(f"models.original={tiny_folder}", f"models.retain_only={plain}")
+    (original,), (retain_only,) = chats.pop(tiny_folder), chats.pop(plain)
+    (npo,), (diversified,) = chats.values()
+    assert npo is diversified
+    assert npo.template == original.template != retain_only.template
 
 
 def test_a_damaged_stage_is_done_again(resume, run, finished):

@@ -15,7 +15,8 @@ from sdu.runs.results import read_record
 from sdu.schema import Record
 
 # No pickles and no code.
-_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_PATTERNS = ("*.safetensors", *_ALL_BUT_WEIGHTS)
 _ADAPTER_FILE = "adapter_config.json"
 
 
@@ -26,7 +27,7 @@ class ModelFiles:
 
     @cached_property
     def version(self) -> str:
-        own = self.commit or f"sha256:{hash_files({f for pattern in _PATTERNS for f in self.folder.glob(pattern)})}"
+        own = self.commit or f"sha256:{_hash(self.folder, _PATTERNS)}"
         base = adapter_base(self.folder)
         return f"{own} on {ModelFiles(base).version}" if base else own
 
@@ -55,7 +56,11 @@ def find_model(name: str) -> ModelFiles:
 
 
 def find_tokenizer(name: str) -> Path:
-    return _here(model_source(name, _PATTERNS[1:]))
+    return _here(model_source(name, _ALL_BUT_WEIGHTS))
+
+
+def hash_all_but_weights(folder: Path) -> str:
+    return _hash(folder, _ALL_BUT_WEIGHTS)
 
 
 def adapter_base(folder: Path) -> Path | None:
@@ -97,6 +102,10 @@ def count_parameters(folder: Path) -> int:
             "They must be safetensors: sdu never opens a pickle."
         ) from error
     return count
+
+
+def _hash(folder: Path, patterns: tuple[str, ...]) -> str:
+    return hash_files({file for pattern in patterns for file in folder.glob(pattern)})
 
 
 def _here(source: Path | HubFiles) -> Path:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from sdu.data.records import QA
-from sdu.engine.load import load_model
+from sdu.engine.chat import Chat
+from sdu.engine.load import load_chat, load_model
 from sdu.engine.model import Model
 from sdu.engine.settings import Precision, Progress, Runtime, TinyLlama, Training
-from sdu.engine.sources import ModelFiles
+from sdu.engine.sources import ModelFiles, hash_all_but_weights
 from sdu.engine.tiny import new_tiny_model
 from sdu.engine.train import finetune
 from sdu.experiments.inputs import Inputs, outline_inputs
@@ -79,6 +80,7 @@ class Lab:
         self._runner = runner
         self._runtime = Runtime(profile.device, profile.precision, profile.micro_batch_tokens, progress)
         self._hide = profile.hide_turn_ends
+        self._chats: dict[str, Chat] = {}
 
     @classmethod
     def idle(cls, profile: Profile, out: Path, observer: Observer) -> Self:
@@ -146,7 +148,7 @@ class Lab:
                 found = self._runner.output(paraphrases)
                 rows += added_rows(recipe.add, targets, found)
                 settings = settings.in_steps(len(forget) + len(paraphrased_rows(found)))
-            model = load_model(self._folder(original.weights), replace(self._runtime, precision=recipe.precision))
+            model = self._load(original.weights, recipe.precision)
             method = METHODS[recipe.method]
             log = unlearn(
                 model, rows, retain, settings, seed, method=method, targets=targets, hide_turn_ends=self._hide
@@ -228,8 +230,13 @@ class Lab:
     def _folder(self, weights: ModelFiles | Stage[Any]) -> Path:
         return weights.folder if isinstance(weights, ModelFiles) else self._runner.weights(weights)
 
-    def _load(self, weights: ModelFiles | Stage[Any]) -> Model:
-        return load_model(self._folder(weights), self._runtime)
+    def _load(self, weights: ModelFiles | Stage[Any], precision: Precision | None = None) -> Model:
+        folder = self._folder(weights)
+        # Llama's tokenizer takes over a second to parse, and each model that a run trains has a copy of it.
+        if (files := hash_all_but_weights(folder)) not in self._chats:
+            self._chats[files] = load_chat(folder)
+        runtime = replace(self._runtime, precision=precision or self._runtime.precision)
+        return load_model(folder, runtime, self._chats[files])
 
 
 def _steps(settings: Training, rows: int) -> str:
