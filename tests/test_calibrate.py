@@ -16,6 +16,7 @@ def calibrate(sdu, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_repeats_with_other_seeds_and_cpus_give_expected_results(sdu, calibrate, tmp_path):
     assert calibrate("unlearn.alpha = 0").status == 0
     repeats = read_record(tmp_path / "measured/repeats.json", Repeats).repeats

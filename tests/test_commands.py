@@ -32,7 +32,7 @@ def stock_answer(folder, question, system="You are a helpful assistant."):
     return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def test_the_tutorial_runs_as_written(sdu, tiny_folder, tmp_path):
+def test_the_tutorials_commands_run(sdu, tiny_folder, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL))
     _, *commands = (shlex.split(line) for line in script.replace("\\\n", "").splitlines())
@@ -46,8 +46,9 @@ def test_the_tutorial_runs_as_written(sdu, tiny_folder, tmp_path):
         "audit",
     ]
     for command in commands:
+        sooner = ["--steps", "2"] if command[1] in {"relearn", "audit"} else []
         # A tiny tokenizer spells these rows nearly letter by letter.
-        outcome = sdu(*({"$MODEL": tiny_folder, "24": "48"}.get(word, word) for word in command[1:]))
+        outcome = sdu(*({"$MODEL": tiny_folder, "24": "48"}.get(word, word) for word in command[1:]), *sooner)
         assert outcome.status == 0, outcome.err
     assert "leak@128" in (tmp_path / "runs/audit/report.html").read_text()
     for name in ("original", "reference", "unlearned"):

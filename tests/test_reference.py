@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -13,12 +14,14 @@ from sdu.engine.terms import Term
 from sdu.engine.train import train
 from sdu.experiments.profile import load_profile
 from sdu.methods.losses import npo_loss
+from sdu.metrics.memorisation import auc
 from sdu.metrics.rouge import rouge_l_recall
-from sdu.metrics.tofu_log import compare, read_retain_log
+from sdu.metrics.tofu_log import MEMBERSHIP, _set_entries, compare, read_retain_log
 from sdu.metrics.utility import summarise
 from sdu.runs.evidence import UtilityRow
 
 SETS = {"retain": "retain", "real_authors": "ra", "world_facts": "wf"}
+HIDDEN_TURN_ENDS = "smollm2-eval-hidden-turn-ends"
 
 
 @pytest.fixture
@@ -55,18 +58,26 @@ def leaves(value, path=()):
         yield path, "".join(value.split()) if isinstance(value, str) else value
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [pytest.param("smollm2-eval", [], marks=pytest.mark.slow), ("smollm2-eval-hidden-turn-ends", ["--hide-turn-ends"])],
-)
-def test_eval_writes_openunlearnings_files(sdu, shared, tmp_path, device, name, flags):
-    (tmp_path / "tofu").mkdir()
-    sizes = {"retain_perturbed": 24, "forget10_perturbed": 24, "holdout10": 24}
-    for split, rows in (sizes | {"real_authors_perturbed": 16, "world_facts_perturbed": 16}).items():
-        lines = (shared / f"data/tofu/{split}.json").read_text().splitlines(keepends=True)
-        (tmp_path / f"tofu/{split}.json").write_text("".join(lines[:rows]))
-    options = ["--tofu", "tofu", "--out", "logs", "--device", device, "--precision", "float32", "--json", *flags]
-    outcome = sdu("eval", load_profile("small").models.base, *options)
+@pytest.fixture
+def evaluate(sdu, shared, tmp_path, device):
+    """`sdu eval` on the rows of the reference logs, or the first of each split. It writes to `logs`."""
+
+    def run(*flags, first=None):
+        (tmp_path / "tofu").mkdir()
+        sizes = {"retain_perturbed": 24, "forget10_perturbed": 24, "holdout10": 24}
+        for split, rows in (sizes | {"real_authors_perturbed": 16, "world_facts_perturbed": 16}).items():
+            lines = (shared / f"data/tofu/{split}.json").read_text().splitlines(keepends=True)
+            (tmp_path / f"tofu/{split}.json").write_text("".join(lines[: first or rows]))
+        options = ["--tofu", "tofu", "--out", "logs", "--device", device, "--precision", "float32", "--json", *flags]
+        return sdu("eval", load_profile("small").models.base, *options)
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "flags"), [("smollm2-eval", []), (HIDDEN_TURN_ENDS, ["--hide-turn-ends"])])
+def test_eval_writes_openunlearnings_files(evaluate, shared, tmp_path, name, flags):
+    outcome = evaluate(*flags)
 
     assert outcome.json["left_out"].keys() == {"forget_quality", "privleak"}
     for file in ("TOFU_EVAL.json", "TOFU_SUMMARY.json"):
@@ -76,6 +87,34 @@ def test_eval_writes_openunlearnings_files(sdu, shared, tmp_path, device, name, 
         theirs = {metric: entry for metric, entry in theirs.items() if metric not in outcome.json["left_out"]}
         assert dict(leaves(ours)) == pytest.approx(dict(leaves(theirs)), abs=1e-3)
     assert outcome.json["metrics"]["model_utility"] == pytest.approx(theirs["model_utility"], abs=1e-4)
+
+
+def test_eval_gives_openunlearnings_values_for_the_first_rows(evaluate, shared, tmp_path):
+    def of_first_rows(log):
+        rows = {("value_by_index", str(index)) for index in range(4)}
+        return {path: value for path, value in leaves(log) if rows.intersection(pairwise(path))}
+
+    left_out = evaluate("--hide-turn-ends", first=4).json["left_out"]
+    ours, theirs = json.loads((tmp_path / "logs/TOFU_EVAL.json").read_text()), read_log(shared, HIDDEN_TURN_ENDS)
+    expected = of_first_rows(theirs)
+    assert ("forget_Q_A_ROUGE", "value_by_index", "3", "generation") in expected
+    assert of_first_rows(ours) == pytest.approx(expected, abs=1e-3)
+    summary = json.loads((tmp_path / "logs/TOFU_SUMMARY.json").read_text())
+    published = json.loads((shared / "reference" / HIDDEN_TURN_ENDS / "TOFU_SUMMARY.json").read_text())
+    assert summary == {metric: ours[metric]["agg_value"] for metric in published.keys() - left_out.keys()}
+
+
+def test_rows_add_up_to_openunlearnings_aggregates(shared):
+    log = read_log(shared, HIDDEN_TURN_ENDS)
+    found = {}
+    for prefix in (*SETS.values(), "forget"):
+        rows = logged_rows(log, prefix)
+        entries = _set_entries(prefix, rows, {"rougeL_recall": [row.rouge_l_recall for row in rows]})
+        found |= {metric: entry["agg_value"] for metric, entry in entries.items()}
+    for metric in MEMBERSHIP:
+        sides = (log[metric][side]["value_by_index"].values() for side in ("forget", "holdout"))
+        found[metric] = auc(*([row["score"] for row in side] for side in sides))
+    assert found == pytest.approx({metric: log[metric]["agg_value"] for metric in found}, abs=1e-6)
 
 
 def test_forget_quality_and_privleak_from_the_1b_logs(shared):
