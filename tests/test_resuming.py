@@ -117,7 +117,9 @@ def test_a_changed_model_folder_is_never_served_stale_output(resume, tiny_folder
     assert resume(f"models.retain_only={folder}").computed == stages(["retain_only"], "leak", "utility")
 
 
-def test_models_share_a_tokenizer_only_if_their_files_are_the_same(resume, tiny_folder, tmp_path, monkeypatch):
+def test_the_models_that_a_run_trains_share_a_tokenizer_and_others_keep_their_own(
+    resume, tiny_folder, tmp_path, monkeypatch
+):
     plain = shutil.copytree(tiny_folder, tmp_path / "plain")
     (plain / "chat_template.jinja").unlink()
     chats = defaultdict(set)
@@ -127,7 +129,7 @@ def test_models_share_a_tokenizer_only_if_their_files_are_the_same(resume, tiny_
         return load_model(folder, runtime, chat)
 
     monkeypatch.setattr("sdu.experiments.lab.load_model", load_and_note)
-    resume(f"models.original={tiny_folder}", f"models.retain_only={plain}")
+    resume(f"models.original={tiny_folder}", f"models.retain_only={plain}", flags=["--keep-weights"])
     (original,), (retain_only,) = chats.pop(tiny_folder), chats.pop(plain)
     (npo,), (diversified,) = chats.values()
     assert npo is diversified

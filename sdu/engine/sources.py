@@ -15,8 +15,7 @@ from sdu.runs.results import read_record
 from sdu.schema import Record
 
 # No pickles and no code.
-_ALL_BUT_WEIGHTS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-_PATTERNS = ("*.safetensors", *_ALL_BUT_WEIGHTS)
+_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model")
 _ADAPTER_FILE = "adapter_config.json"
 
 
@@ -27,7 +26,7 @@ class ModelFiles:
 
     @cached_property
     def version(self) -> str:
-        own = self.commit or f"sha256:{_hash(self.folder, _PATTERNS)}"
+        own = self.commit or f"sha256:{hash_files({f for pattern in _PATTERNS for f in self.folder.glob(pattern)})}"
         base = adapter_base(self.folder)
         return f"{own} on {ModelFiles(base).version}" if base else own
 
@@ -56,11 +55,7 @@ def find_model(name: str) -> ModelFiles:
 
 
 def find_tokenizer(name: str) -> Path:
-    return _here(model_source(name, _ALL_BUT_WEIGHTS))
-
-
-def hash_all_but_weights(folder: Path) -> str:
-    return _hash(folder, _ALL_BUT_WEIGHTS)
+    return _here(model_source(name, _PATTERNS[1:]))
 
 
 def adapter_base(folder: Path) -> Path | None:
@@ -102,10 +97,6 @@ def count_parameters(folder: Path) -> int:
             "They must be safetensors: sdu never opens a pickle."
         ) from error
     return count
-
-
-def _hash(folder: Path, patterns: tuple[str, ...]) -> str:
-    return hash_files({file for pattern in patterns for file in folder.glob(pattern)})
 
 
 def _here(source: Path | HubFiles) -> Path:

@@ -10,12 +10,12 @@ from sdu.engine.chat import Chat
 from sdu.engine.load import load_chat, load_model
 from sdu.engine.model import Model
 from sdu.engine.settings import Precision, Progress, Runtime, TinyLlama, Training
-from sdu.engine.sources import ModelFiles, hash_all_but_weights
+from sdu.engine.sources import ModelFiles
 from sdu.engine.tiny import new_tiny_model
 from sdu.engine.train import finetune
 from sdu.experiments.inputs import Inputs, outline_inputs
 from sdu.experiments.profile import Profile
-from sdu.hashing import derive_seed
+from sdu.hashing import derive_seed, hash_files
 from sdu.methods.additions import Addition, added_rows
 from sdu.methods.diversify import DiversifySettings, diversify, paraphrased_rows
 from sdu.methods.paraphrase import ParaphraseSettings, write_candidates
@@ -80,7 +80,7 @@ class Lab:
         self._runner = runner
         self._runtime = Runtime(profile.device, profile.precision, profile.micro_batch_tokens, progress)
         self._hide = profile.hide_turn_ends
-        self._chats: dict[str, Chat] = {}
+        self._chats: dict[Path | str, Chat] = {}
 
     @classmethod
     def idle(cls, profile: Profile, out: Path, observer: Observer) -> Self:
@@ -233,10 +233,15 @@ class Lab:
     def _load(self, weights: ModelFiles | Stage[Any], precision: Precision | None = None) -> Model:
         folder = self._folder(weights)
         # Llama's tokenizer takes over a second to parse, and each model that a run trains has a copy of it.
-        if (files := hash_all_but_weights(folder)) not in self._chats:
-            self._chats[files] = load_chat(folder)
+        key = folder if isinstance(weights, ModelFiles) else _hash_all_but_weights(folder)
+        if key not in self._chats:
+            self._chats[key] = load_chat(folder)
         runtime = replace(self._runtime, precision=precision or self._runtime.precision)
-        return load_model(folder, runtime, self._chats[files])
+        return load_model(folder, runtime, self._chats[key])
+
+
+def _hash_all_but_weights(folder: Path) -> str:
+    return hash_files(file for file in folder.rglob("[!.]*") if file.is_file() and file.suffix != ".safetensors")
 
 
 def _steps(settings: Training, rows: int) -> str:
