@@ -58,6 +58,19 @@ def leaves(value, path=()):
         yield path, "".join(value.split()) if isinstance(value, str) else value
 
 
+def assert_adds_up(log):
+    utility = summarise({name: logged_rows(log, prefix) for name, prefix in SETS.items()})
+    found = {"model_utility": utility.metrics["model_utility"]}
+    for prefix in (*SETS.values(), "forget"):
+        rows = logged_rows(log, prefix)
+        entries = _set_entries(prefix, rows, {"rougeL_recall": [row.rouge_l_recall for row in rows]})
+        found |= {metric: entry["agg_value"] for metric, entry in entries.items()}
+    for metric in MEMBERSHIP:
+        sides = (log[metric][side]["value_by_index"].values() for side in ("forget", "holdout"))
+        found[metric] = auc(*([row["score"] for row in side] for side in sides))
+    assert found == pytest.approx({metric: log[metric]["agg_value"] for metric in found}, abs=1e-6)
+
+
 @pytest.fixture
 def evaluate(sdu, shared, tmp_path, device):
     """`sdu eval` on the rows of the reference logs, or the first of each split. It writes to `logs`."""
@@ -102,19 +115,11 @@ def test_eval_gives_openunlearnings_values_for_the_first_rows(evaluate, shared, 
     summary = json.loads((tmp_path / "logs/TOFU_SUMMARY.json").read_text())
     published = json.loads((shared / "reference" / HIDDEN_TURN_ENDS / "TOFU_SUMMARY.json").read_text())
     assert summary == {metric: ours[metric]["agg_value"] for metric in published.keys() - left_out.keys()}
+    assert_adds_up(ours)
 
 
 def test_rows_add_up_to_openunlearnings_aggregates(shared):
-    log = read_log(shared, HIDDEN_TURN_ENDS)
-    found = {}
-    for prefix in (*SETS.values(), "forget"):
-        rows = logged_rows(log, prefix)
-        entries = _set_entries(prefix, rows, {"rougeL_recall": [row.rouge_l_recall for row in rows]})
-        found |= {metric: entry["agg_value"] for metric, entry in entries.items()}
-    for metric in MEMBERSHIP:
-        sides = (log[metric][side]["value_by_index"].values() for side in ("forget", "holdout"))
-        found[metric] = auc(*([row["score"] for row in side] for side in sides))
-    assert found == pytest.approx({metric: log[metric]["agg_value"] for metric in found}, abs=1e-6)
+    assert_adds_up(read_log(shared, HIDDEN_TURN_ENDS))
 
 
 def test_forget_quality_and_privleak_from_the_1b_logs(shared):
