@@ -22,7 +22,7 @@ import sdu
 from sdu.cli import ENVIRONMENT
 from sdu.engine.device import describe
 from sdu.engine.settings import Runtime
-from sdu.engine.sources import find_model
+from sdu.engine.sources import find_model, find_tokenizer
 from sdu.experiments.profile import load_profile
 
 # How far values may differ, and the share of greedy outputs that must be the same. Near-ties fall either way.
@@ -91,7 +91,8 @@ def main() -> int:
     chosen = options()
     os.environ.update(ENVIRONMENT | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | os.environ)  # huge pages for both sides
     runtime = Runtime(chosen.device, "float32" if chosen.device == "cpu" else "pure-bfloat16")
-    setup, base = sdu.Setup(device=runtime.device, tofu=chosen.tofu), find_model(chosen.model).folder
+    setup = sdu.Setup(device=runtime.device, tofu=chosen.tofu)
+    base = find_tokenizer(chosen.model) if chosen.shape else find_model(chosen.model).folder
     subject = f"{chosen.shape or chosen.model}; {apart(describe, runtime.device)}; {runtime.precision}"
     figures, bench = saved_figures(chosen.save, subject), Bench(runtime)
     print(f"{subject}; matrix products at {bench.rate / 1e9:.0f} GFLOP/s\n")
