@@ -129,22 +129,26 @@ def test_forget_quality_and_privleak_from_the_1b_logs(shared):
     assert found["privleak"]["agg_value"] == pytest.approx(log["privleak"]["agg_value"], abs=1e-6)
 
 
-def test_six_npo_steps(shared, tofu, smollm2):
+# The rate starts at zero, so the third step is the first to see an update.
+@pytest.mark.parametrize("steps", [3, pytest.param(6, marks=pytest.mark.slow)])
+def test_npo_steps(shared, tofu, smollm2, steps):
     trace = json.loads((shared / "reference/smollm2-npo-trace.json").read_text())
+    taken = trace["steps"][:steps]
     forget, retain = (smollm2.chat.examples(rows) for rows in (tofu.splits["forget10"][:64], tofu.splits["retain90"]))
     before = [scores.sum() for scores in score(smollm2, forget)]
-    forget_rows, retain_rows = ([step[key] for step in trace["steps"]] for key in ("forget_rows", "retain_rows"))
+    forget_rows, retain_rows = ([step[key] for step in taken] for key in ("forget_rows", "retain_rows"))
     terms = {
         "forget": Term(forget, forget_rows, partial(npo_loss, beta=0.5), "row", reference_log_probs=before),
         "retain": Term(retain, retain_rows),
     }
-    rates = Training(learning_rate=2e-5, batch_size=16, steps=6, warmup_steps=2).learning_rates(64)
+    rates = Training(learning_rate=2e-5, batch_size=16, steps=6, warmup_steps=2).learning_rates(64)[:steps]
 
-    for ours, theirs in zip(train(smollm2, terms, rates, weight_decay=0.01), trace["steps"], strict=True):
+    for ours, theirs in zip(train(smollm2, terms, rates, weight_decay=0.01), taken, strict=True):
         found = (ours.learning_rate, sum(ours.losses.values()), ours.gradient_norm)
         assert found == pytest.approx((theirs["lr"], theirs["loss"], theirs["grad_norm"]), rel=1e-3)
     assert [-log_prob for log_prob in before[:8]] == pytest.approx(trace["answer_loss_before"], rel=1e-3)
-    assert [-s.sum() for s in score(smollm2, forget[:8])] == pytest.approx(trace["answer_loss_after"], rel=1e-3)
+    if taken == trace["steps"]:
+        assert [-s.sum() for s in score(smollm2, forget[:8])] == pytest.approx(trace["answer_loss_after"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
